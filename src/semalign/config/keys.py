@@ -1,0 +1,117 @@
+"""The keys that every trainer shares. The defaults are the SemAlign paper's settings."""
+
+from semalign.config.option import Option, fixed, under, unused
+
+TRANSFORMS = ("random_translation", "random_flip", "randaugment_fixmatch", "cutout", "normalize")
+
+
+def optimizer_options(learning_rate: float, max_epoch: int = 0) -> dict[str, Option]:
+    """Dassl's OPTIM node. A `max_epoch` of 0 follows OPTIM.MAX_EPOCH."""
+    return {
+        "NAME": Option("sgd", "optimiser", choices=("sgd", "adam", "adamw")),
+        "LR": Option(learning_rate, "learning rate of the first epoch", minimum=0),
+        "MAX_EPOCH": Option(max_epoch, "epochs; in a trainer's node, 0 follows this one", minimum=min(max_epoch, 1)),
+        "WEIGHT_DECAY": Option(5e-4, "on every parameter", minimum=0),
+        "MOMENTUM": Option(0.9, "of SGD", minimum=0, maximum=1),
+        "SGD_NESTEROV": Option(False, "Nesterov momentum"),
+        "SGD_DAMPNING": fixed(0, "no dampening"),
+        "ADAM_BETA1": Option(0.9, "of Adam", minimum=0, maximum=0.999999),
+        "ADAM_BETA2": Option(0.999, "of Adam", minimum=0, maximum=0.999999),
+        "STAGED_LR": fixed(False, "the head has its own rate, in `C_OPTIM`"),
+        "LR_SCHEDULER": Option("cosine", "stepped once an epoch", choices=("cosine", "single_step", "multi_step")),
+        "STEPSIZE": Option((-1,), "epochs at which a step schedule drops", item=int),
+        "GAMMA": Option(0.1, "factor of each drop", minimum=0),
+        "WARMUP_EPOCH": Option(-1, "epochs of warm-up before the schedule starts"),
+        "WARMUP_TYPE": Option("linear", "shape of the warm-up", choices=("linear", "constant")),
+        "WARMUP_CONS_LR": Option(1e-5, "rate of a constant warm-up", minimum=0),
+        "WARMUP_MIN_LR": Option(1e-5, "first rate of a linear warm-up", minimum=0),
+        "WARMUP_RECOUNT": fixed(True, "the schedule starts from its beginning after the warm-up"),
+    }
+
+
+_INPUT = {
+    "SIZE": Option((224, 224), "height and width; one number serves for both", item=int, minimum=8, maximum=2048),
+    "TRANSFORMS": Option(("random_flip", "random_translation", "normalize"), "the weak view; the order is fixed"),
+    "PIXEL_MEAN": Option((0.485, 0.456, 0.406), "of `normalize`", item=float),
+    "PIXEL_STD": Option((0.229, 0.224, 0.225), "of `normalize`", item=float, minimum=1e-6),
+    "RANDAUGMENT_N": Option(2, "operations for each image", minimum=0, maximum=100),
+    "CUTOUT_N": Option(1, "holes for each image", minimum=0, maximum=100),
+    "CUTOUT_LEN": Option(16, "side of a hole, in pixels", minimum=0),
+    "INTERPOLATION": fixed("bilinear", "antialiased, as Pillow's"),
+    "NO_TRANSFORM": fixed(False, "name the transforms instead"),
+}
+
+_DATASET = {
+    "NAME": Option("", "SSDGPACS, SSDGOfficeHome, SSDGDigitsDG, SSDGMiniDomainNet, SSDGFolder, or one of Dassl's"),
+    "ROOT": Option("", "`--root`", changes_result=False),
+    "SOURCE_DOMAINS": Option((), "`--source-domains`; empty means all but the target"),
+    "TARGET_DOMAINS": Option((), "`--target-domains`"),
+    "NUM_LABELED": Option(-1, "labels in all; -1 is 10 a class and domain on a benchmark, and all in a folder"),
+    "SPLIT_DIR": Option("", "where split files are, if not in the dataset's folder", changes_result=False),
+    "TABLE": Option("", "SSDGFolder: a CSV of path, label and domain, in place of the folders", is_location=True),
+    "VAL_PERCENT": Option(0.1, "SSDGFolder: share of each source class held out", minimum=0, maximum=0.9),
+    "ALL_AS_UNLABELED": Option(False, "add the labeled images to the unlabeled pool"),
+    "SKIP_UNREADABLE": Option(False, "leave out images that cannot be read, and record them"),
+    "CACHE": Option(
+        "auto", "keep decoded images on disk; auto: if they fit", ("auto", True, False), changes_result=False
+    ),
+}
+
+_DATALOADER = {
+    "TRAIN_X.BATCH_SIZE": Option(48, "labeled images in a step, shared among the sources", minimum=2),
+    "TRAIN_X.SAMPLER": Option(
+        "SeqDomainSampler", "RandomSampler pools the sources", choices=("SeqDomainSampler", "RandomSampler")
+    ),
+    "TRAIN_U.SAME_AS_X": Option(True, "as many unlabeled images as labeled ones"),
+    "TRAIN_U.BATCH_SIZE": Option(48, "unlabeled images in a step, when `SAME_AS_X` is off", minimum=1),
+    "TEST.BATCH_SIZE": Option(100, "images in an evaluation pass", minimum=1, changes_result=False),
+    "NUM_WORKERS": Option(4, "threads that decode images", minimum=0, maximum=256, changes_result=False),
+    "K_TRANSFORMS": fixed(1, "one draw of each view"),
+    "RETURN_IMG0": unused(False),
+}
+
+_MODEL = {
+    "BACKBONE.NAME": Option("resnet18", "`--backbone`: any timm model"),
+    "BACKBONE.PRETRAINED": Option(True, "start from `WEIGHTS`"),
+    "BACKBONE.WEIGHTS": Option(
+        "", "a timm name, a Hugging Face ResNet id or folder, or a file; empty follows `NAME`", is_location=True
+    ),
+    "INIT_WEIGHTS": fixed("", "use `MODEL.BACKBONE.WEIGHTS`"),
+    "HEAD.NAME": fixed("", "`--head`: no layers between backbone and classifier"),
+}
+
+_TRAIN = {
+    "MAX_STEPS": Option(0, "stop after this many steps, then evaluate; 0 is no limit", minimum=0),
+    "PRECISION": Option("auto", "of the backbone in training; auto is fp32", choices=("auto", "fp32", "bf16", "fp16")),
+    "COMPILE": Option("auto", "`torch.compile` the backbone; auto is off", choices=("auto", True, False)),
+    "COUNT_ITER": Option("train_u", "which stream measures an epoch", choices=("train_u", "train_x", "smaller_one")),
+    "CHECKPOINT_FREQ": Option(0, "also keep the checkpoint of every n-th epoch", changes_result=False),
+    "PRINT_FREQ": Option(10, "steps between lines of the log", minimum=1, changes_result=False),
+}
+
+_TEST = {
+    "PER_CLASS_RESULT": Option(False, "log each class's accuracy; `result.json` always has it", changes_result=False),
+    "NO_TEST": Option(False, "train without evaluating, and write no result", changes_result=False),
+    "SPLIT": Option("test", "val reports on the sources' held-out images", choices=("test", "val")),
+    "FINAL_MODEL": fixed("last_step", "the protocol selects no model"),
+    "EVALUATOR": fixed("Classification", "top-1 accuracy"),
+    "COMPUTE_CMAT": fixed(False, "`semalign visualize` draws the confusion matrix"),
+}
+
+SHARED_OPTIONS = {
+    "SEED": Option(1, "`--seed`: decides the split, the batches and the first weights", minimum=0, maximum=2**32 - 1),
+    "OUTPUT_DIR": Option("./output", "`--output-dir`: the run folder", changes_result=False),
+    "RESUME": Option("", "`--resume`: another run folder to carry on from", changes_result=False),
+    "USE_CUDA": Option(True, "use the first visible GPU, if there is one", changes_result=False),
+    "LABEL": Option("", "the run's row in tables; empty is the method's name", changes_result=False),
+    "VERBOSE": unused(True),
+    "VERSION": unused(1),
+    "TRAINER.NAME": Option("SemAlign", "`--trainer`"),
+    **under("INPUT", _INPUT),
+    **under("DATASET", _DATASET),
+    **under("DATALOADER", _DATALOADER),
+    **under("MODEL", _MODEL),
+    **under("OPTIM", optimizer_options(0.003, max_epoch=20)),
+    **under("TRAIN", _TRAIN),
+    **under("TEST", _TEST),
+}

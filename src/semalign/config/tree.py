@@ -1,0 +1,60 @@
+"""Between nested settings and flat ones, whose keys are dotted."""
+
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from yacs.config import CfgNode
+
+from semalign.errors import SemAlignError
+from semalign.files import read_yaml
+
+Settings = dict[str, Any]
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, leaf = key.split(".")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = value
+    return tree
+
+
+def frozen(flat: Mapping[str, Any]) -> CfgNode:
+    cfg = CfgNode(nest(flat))
+    cfg.freeze()
+    return cfg
+
+
+def find_config(name: str | Path) -> Path:
+    """The file itself, or the shipped one of that name, so that `configs/...` works outside a checkout."""
+    path = Path(name).expanduser()
+    shipped = Path(str(resources.files("semalign.configs"))) / path.as_posix().removeprefix("configs/")
+    for candidate in (path, shipped):
+        if candidate.is_file():
+            return candidate
+    raise SemAlignError(f"There is no config file {name}, here or among those shipped. Check the path.")
+
+
+def read_settings(name: str | Path) -> Settings:
+    return flatten(read_yaml(find_config(name)))
+
+
+def from_pairs(words: list[str]) -> Settings:
+    """The `KEY VALUE` pairs that end a command line."""
+    if stray := [key for key in words[::2] if key.startswith("-")]:
+        raise SemAlignError(f"Unknown flag {stray[0]}. See --help; flags go before the KEY VALUE pairs.")
+    if len(words) % 2:
+        raise SemAlignError(f"Settings come in KEY VALUE pairs, but '{words[-1]}' has no partner.")
+    return dict(zip(words[::2], words[1::2], strict=True))

@@ -1,0 +1,31 @@
+"""The one exception that users are meant to see, and the wording that refusals share."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class SemAlignError(Exception):
+    """A refusal. Its message names the cause and the cure; commands print it without a traceback."""
+
+
+def unknown(kind: str, name: str, choices: Collection[str]) -> SemAlignError:
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    closest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    message = f"Unknown {kind} '{name}'."
+    if closest:
+        message += f" Did you mean '{by_lower_case[closest[0]]}'?"
+    if 0 < len(choices) <= 20:
+        message += f" Choose from: {', '.join(choices)}."
+    return SemAlignError(message)
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, and how many were left out."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """What a library said went wrong, without its paragraphs of advice."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")

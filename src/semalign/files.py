@@ -1,0 +1,146 @@
+"""Reading users' files within limits, and writing ours whole or not at all."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import platformdirs
+import yaml
+
+from semalign import limits
+from semalign.errors import SemAlignError, first_line
+
+FORMATS = {"run folder": 1, "checkpoint": 1, "result": 1, "split": 1, "cache": 1, "export": 1}
+
+
+def check_format(kind: str, stored: object, path: Path) -> None:
+    if not isinstance(stored, int):
+        raise SemAlignError(f"{path} is not a SemAlign {kind}: it has no format number.")
+    if stored > FORMATS[kind]:
+        raise SemAlignError(
+            f"{path} is in {kind} format {stored}, from a newer SemAlign; this one reads up to {FORMATS[kind]}. "
+            "Upgrade SemAlign to open it."
+        )
+
+
+def cache_dir(kind: str) -> Path:
+    root = Path(os.environ.get("SEMALIGN_CACHE") or platformdirs.user_cache_dir("semalign"))
+    folder = root / f"{kind}-v{FORMATS['cache']}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SemAlignError(f"Cannot make {folder} ({error.strerror}). Set SEMALIGN_CACHE to another folder.") from None
+    return folder
+
+
+def fingerprint(name: str) -> str:
+    """What a local file or folder holds, wherever it lies; any other name, such as a hub id, stands for itself."""
+    path = Path(name).expanduser()
+    if not name or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
+        return name
+    digest = hashlib.sha256()
+    for member in sorted(each for each in path.iterdir() if each.is_file()) if path.is_dir() else [path]:
+        with member.open("rb") as file:
+            # The start and the size tell models apart, without reading gigabytes.
+            digest.update(file.read(64 * limits.MIB) + str(member.stat().st_size).encode())
+    return f"sha256:{digest.hexdigest()[:16]}"
+
+
+def read_text(path: Path, limit: int) -> str:
+    try:
+        if (size := path.stat().st_size) > limit:
+            raise SemAlignError(f"{path} has {size:,} bytes; the limit for such a file is {limit // limits.MIB} MiB.")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SemAlignError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SemAlignError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return text
+
+
+def read_json(path: Path, limit: int) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, limit))
+    except (ValueError, RecursionError) as error:
+        raise SemAlignError(f"{path} is not valid JSON, or is nested too deeply: {first_line(error)}.") from None
+    if not isinstance(content, dict):
+        raise SemAlignError(f"{path} must hold a JSON object.")
+    return content
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, and so drops a whole repeated section in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _check_yaml_size(text: str, path: Path) -> None:
+    """Count events before anything is built: a few aliases can stand for billions of values."""
+    values, anchored = 0, dict[str | None, int]()
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            anchored[anchor] = values - start
+        values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(opened) > limits.NESTING or values > limits.YAML_VALUES:
+            raise SemAlignError(
+                f"{path} is past the limit of {limits.NESTING} levels or {limits.YAML_VALUES:,} values."
+            )
+
+
+def read_yaml(path: Path, *, only_text: bool = False) -> dict[Any, Any]:
+    """The file's mapping. With `only_text`, `007` and `no` stay the text that was typed."""
+    text = read_text(path, limits.YAML_BYTES)
+    try:
+        _check_yaml_size(text, path)
+        content = yaml.load(text, _UniqueKeyLoader)
+        if only_text:
+            content = yaml.load(text, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise SemAlignError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise SemAlignError(f"{path} is not valid YAML: {first_line(error)}.") from None
+    if not isinstance(content, dict | None):
+        raise SemAlignError(f"{path} must hold `key: value` lines.")
+    return content or {}
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes its name only once it is whole. Writers of one path must hold a lock."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise SemAlignError(
+            f"Cannot write {path}: {error.strerror}. Earlier files are intact; clear the cause and run this again."
+        ) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, content: dict[str, Any], indent: int | None = 1) -> None:
+    write_text(path, json.dumps(content, indent=indent) + "\n")

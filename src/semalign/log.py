@@ -1,0 +1,65 @@
+"""What a run says: to the terminal around the progress bar, and into its log file."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from tqdm import tqdm
+
+logger = logging.getLogger("semalign")
+logger.setLevel(logging.INFO)
+
+
+def _line(record: logging.LogRecord) -> str:
+    return "Warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+
+
+class Transcript(logging.Handler):
+    """Shows messages at once, and holds them until the run has earned a folder to write them in."""
+
+    def __init__(self, show: bool) -> None:
+        super().__init__()
+        self._show = show
+        self._held: list[str] = []
+        self._file: TextIO | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._show:
+            tqdm.write(_line(record), file=sys.stdout)
+            sys.stdout.flush()
+        self._held.append(_line(record))
+        self._drain()
+
+    def append_to(self, path: Path) -> None:
+        self._file = path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
+        self._drain()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+        super().close()
+
+    def _drain(self) -> None:
+        if self._file:
+            self._file.writelines(f"{line}\n" for line in self._held)
+            self._held.clear()
+
+
+@contextmanager
+def transcript(*, show: bool = True) -> Iterator[Transcript]:
+    """The transcript that is being taken, or a new one."""
+    for handler in logger.handlers:
+        if isinstance(handler, Transcript):
+            yield handler
+            return
+    handler = Transcript(show)
+    logger.addHandler(handler)
+    try:
+        yield handler
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
