@@ -1,0 +1,163 @@
+"""The four benchmarks, in Dassl's layouts."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from yacs.config import CfgNode
+
+from semalign.data.dataset import Dataset, Item, choose_domains, report_gaps
+from semalign.data.listing import find_images, read_list, wrong_layout
+from semalign.data.splits import draw_split, labels_per_class, read_split, split_name, store_split
+from semalign.errors import SemAlignError
+
+Parts = dict[tuple[str, str], list[Item]]  # by domain, and "train" or "val"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark(ABC):
+    name: str  # DATASET.NAME
+    key: str  # in commands and sweeps
+    title: str  # in tables
+    folder: str
+    domains: tuple[str, ...]
+    num_classes: int
+    image_folder: str = ""
+    split_folder: str = "splits_ssdg"
+    allows_short_classes: bool = False
+
+    @abstractmethod
+    def read_parts(self, folder: Path, domains: list[str]) -> tuple[list[str], Parts]:
+        """The class names in label order, and the images of these domains."""
+
+    @property
+    def download_hint(self) -> str:
+        return f"Check --root, or run `semalign download {self.key} --root ROOT`."
+
+    def read(self, cfg: CfgNode) -> Dataset:
+        options = cfg.DATASET
+        if len(options.TARGET_DOMAINS) == 0:
+            raise SemAlignError(f"{self.title} needs --target-domains. Choose from: {', '.join(self.domains)}.")
+        sources, targets = choose_domains(self.domains, options.SOURCE_DOMAINS, options.TARGET_DOMAINS)
+        folder = Path(options.ROOT).expanduser().absolute() / self.folder
+        if not folder.is_dir():
+            raise SemAlignError(f"{self.title} is not at {folder}. {self.download_hint}")
+        class_names, parts = self.read_parts(folder, sources + targets)
+        pool = [item for domain in sources for item in parts[domain, "train"]]
+        val = [item for domain in sources for item in parts[domain, "val"]]
+        test = [item for domain in targets for item in parts[domain, "train"] + parts[domain, "val"]]
+        report_gaps(pool + test, class_names)
+
+        labels = options.NUM_LABELED if options.NUM_LABELED >= 0 else 10 * len(sources) * len(class_names)
+        split_dir = Path(options.SPLIT_DIR).expanduser().absolute() if options.SPLIT_DIR else folder / self.split_folder
+        split_file = split_dir / split_name(self.domains, sources, targets, labels, cfg.SEED)
+        if split_file.exists():
+            split = read_split(split_file, pool, targets)
+        else:
+            per_class = labels_per_class(labels, len(sources), len(class_names))
+            split = draw_split(pool, class_names, per_class, cfg.SEED, allow_short=self.allows_short_classes)
+            store_split(split_file, split)
+        return Dataset(folder / self.image_folder, class_names, sources, targets, split, val, test)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListedBenchmark(Benchmark):
+    """Lists of `<domain>/<class>/<image> <label>` give the parts and the class numbers."""
+
+    list_folders: tuple[str, ...]
+    list_names: dict[str, str]
+    first_label: int = 0
+    dropped: tuple[str, ...] = ()
+
+    def read_parts(self, folder: Path, domains: list[str]) -> tuple[list[str], Parts]:
+        names: dict[int, str] = {}
+        parts: Parts = {}
+        for domain in domains:
+            if not (folder / self.image_folder / domain).is_dir():
+                expected = Path(self.image_folder, domain, "<class>", "<image>").as_posix()
+                raise wrong_layout(folder, expected, self.download_hint)
+            for part, pattern in self.list_names.items():
+                file = self._find_list(folder, pattern.format(domain))
+                rows = [(path, label) for path, label in read_list(file) if path not in self.dropped]
+                for path, label in rows:
+                    steps = path.split("/")
+                    if len(steps) != 3 or steps[0] != domain:
+                        raise SemAlignError(f"{file}: expected {domain}/<class>/<image>, found {path}.")
+                    if names.setdefault(label, steps[1]) != steps[1]:
+                        raise SemAlignError(f"{file}: label {label} is both {names[label]} and {steps[1]}.")
+                parts[domain, part] = [Item(path, label - self.first_label, domain) for path, label in rows]
+        if sorted(names) != list(range(self.first_label, self.first_label + len(names))):
+            raise SemAlignError(f"The labels in {self.title}'s lists must count from {self.first_label} without a gap.")
+        return [names[label] for label in sorted(names)], parts
+
+    def _find_list(self, folder: Path, name: str) -> Path:
+        candidates = [folder / lists / name for lists in self.list_folders]
+        for file in candidates:
+            if file.is_file():
+                return file
+        raise SemAlignError(f"{self.title}'s list {candidates[0]} is missing. {self.download_hint}")
+
+
+class FolderBenchmark(Benchmark):
+    """`<domain>/{train,val}/<class>/<image>`, with classes numbered in case-sensitive order."""
+
+    def read_parts(self, folder: Path, domains: list[str]) -> tuple[list[str], Parts]:
+        expected = f"{domains[0]}/{{train,val}}/<class>/<image>"
+        paths = {}
+        for domain in domains:
+            for part in ("train", "val"):
+                if not (folder / domain / part).is_dir():
+                    raise wrong_layout(folder, expected, self.download_hint)
+                paths[domain, part] = find_images(folder / domain / part)
+        if any(path.count("/") != 1 for part in paths.values() for path in part):
+            raise wrong_layout(folder, expected, self.download_hint)
+        names = sorted({path.split("/")[0] for part in paths.values() for path in part})
+        labels = {name: label for label, name in enumerate(names)}
+        return names, {
+            (domain, part): [Item(f"{domain}/{part}/{path}", labels[path.split("/")[0]], domain) for path in found]
+            for (domain, part), found in paths.items()
+        }
+
+
+PACS = ListedBenchmark(
+    name="SSDGPACS",
+    key="pacs",
+    title="PACS",
+    folder="pacs",
+    domains=("art_painting", "cartoon", "photo", "sketch"),
+    num_classes=7,
+    image_folder="images",
+    list_folders=("splits",),
+    list_names={"train": "{}_train_kfold.txt", "val": "{}_crossval_kfold.txt"},
+    first_label=1,
+    dropped=("sketch/dog/n02103406_4068-1.png",),
+)
+OFFICE_HOME = FolderBenchmark(
+    name="SSDGOfficeHome",
+    key="officehome",
+    title="OfficeHome",
+    folder="office_home_dg",
+    domains=("art", "clipart", "product", "real_world"),
+    num_classes=65,
+)
+DIGITS_DG = FolderBenchmark(
+    name="SSDGDigitsDG",
+    key="digitsdg",
+    title="DigitsDG",
+    folder="digits_dg",
+    domains=("mnist", "mnist_m", "svhn", "syn"),
+    num_classes=10,
+)
+MINI_DOMAIN_NET = ListedBenchmark(
+    name="SSDGMiniDomainNet",
+    key="minidomainnet",
+    title="miniDomainNet",
+    folder="domainnet",
+    domains=("clipart", "painting", "real", "sketch"),
+    num_classes=126,
+    split_folder="splits_mini_ssdg",
+    allows_short_classes=True,
+    list_folders=("splits_mini", "splits_mini_ssdg"),
+    list_names={"train": "{}_train.txt", "val": "{}_test.txt"},
+)
+BENCHMARKS: dict[str, Benchmark] = {each.name: each for each in (PACS, OFFICE_HOME, DIGITS_DG, MINI_DOMAIN_NET)}

@@ -1,0 +1,79 @@
+"""What every reader returns."""
+
+import hashlib
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from semalign.errors import SemAlignError, some, unknown
+from semalign.log import logger
+
+NO_LABEL = -1
+
+
+class Item(NamedTuple):
+    path: str  # from the dataset's image folder, with forward slashes
+    label: int
+    domain: str
+
+
+@dataclass(frozen=True)
+class Split:
+    labeled: list[Item]
+    unlabeled: list[Item]  # their labels, where known, serve the statistics only
+    origin: str  # "found" or "generated"
+
+    @property
+    def digest(self) -> str:
+        paths = "\n".join(sorted(item.path for item in self.labeled))
+        return hashlib.sha256(paths.encode(errors="surrogateescape")).hexdigest()
+
+
+@dataclass(frozen=True)
+class Dataset:
+    image_dir: Path
+    class_names: list[str]
+    sources: list[str]
+    targets: list[str]
+    split: Split
+    val: list[Item]  # held out from the sources
+    test: list[Item]  # the targets
+    skipped: list[str] = field(default_factory=list)
+
+    @property
+    def train(self) -> list[Item]:
+        return self.split.labeled + self.split.unlabeled
+
+    def without(self, paths: Collection[str]) -> "Dataset":
+        def kept(items: list[Item]) -> list[Item]:
+            return [item for item in items if item.path not in paths]
+
+        split = Split(kept(self.split.labeled), kept(self.split.unlabeled), self.split.origin)
+        return replace(self, split=split, val=kept(self.val), test=kept(self.test), skipped=sorted(paths))
+
+
+def choose_domains(
+    domains: Sequence[str], sources: Sequence[str], targets: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """Sources and targets in the dataset's own order, so that the order typed changes nothing."""
+    for name in [*sources, *targets]:
+        if name not in domains:
+            raise unknown("domain", name, domains)
+    others = [name for name in domains if name not in targets]
+    if both := [name for name in targets if name in sources]:
+        raise SemAlignError(f"{some(both)} is both a source and the target. Choose sources from: {some(others, 20)}.")
+    if not others:
+        raise SemAlignError("Every domain is a target, so none is left to train on. Name fewer --target-domains.")
+    return [name for name in others if name in sources or not sources], [name for name in domains if name in targets]
+
+
+def report_gaps(items: Iterable[Item], class_names: Sequence[str]) -> None:
+    """Say which classes a domain lacks; they keep their numbers."""
+    present: dict[str, set[int]] = {}
+    for item in items:
+        if item.label != NO_LABEL:
+            present.setdefault(item.domain, set()).add(item.label)
+    for domain, labels in present.items():
+        if missing := [name for label, name in enumerate(class_names) if label not in labels]:
+            logger.warning(f"{domain} has no image of class {some(missing)}.")
