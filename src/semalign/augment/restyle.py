@@ -1,0 +1,89 @@
+"""SemAlign's three extra augmentations (section 3.5), which keep an image's shapes and change its style."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from semalign.augment.colour import grey
+from semalign.augment.subsets import apply_where, beside
+from semalign.data.images import Size
+
+_OUTLINE_CONTRAST = 40  # grey levels for one standard deviation
+_COLOUR_STEP = 32  # 8 levels a channel
+_EDGE_JUMP = 24  # grey levels between two neighbours
+_SMOOTHING_ROUNDS = 3
+
+
+def _as_image(values: Tensor) -> Tensor:
+    return values.round().clamp(0, 255).byte()
+
+
+def _phase(images: Tensor) -> Tensor:
+    spectrum = torch.fft.rfft2(images.float())
+    # The floor keeps a flat image's rounding noise from being raised to full strength.
+    return spectrum / spectrum.abs().clamp(min=1)
+
+
+def phase_only(images: Tensor) -> Tensor:
+    """The image at a constant Fourier amplitude: its outline, on grey."""
+    outline = torch.fft.irfft2(_phase(images), s=images.shape[2:])
+    spread, mean = torch.std_mean(outline, dim=(1, 2, 3), keepdim=True)
+    return _as_image(128 + _OUTLINE_CONTRAST * (outline - mean) / spread.clamp(min=1e-4))
+
+
+def swap_amplitude(images: Tensor, donors: Tensor) -> Tensor:
+    amplitude = torch.fft.rfft2(donors.float()).abs()
+    return _as_image(torch.fft.irfft2(_phase(images) * amplitude, s=images.shape[2:]))
+
+
+def _edges(images: Tensor) -> Tensor:
+    """Both pixels of every pair of neighbours, diagonal ones too, between which the brightness jumps."""
+    brightness = F.avg_pool2d(grey(images).float(), 3, stride=1, padding=1, count_include_pad=False)
+    brighter, darker = (F.max_pool2d(sign * brightness, 3, stride=1, padding=1) - sign * brightness for sign in (1, -1))
+    return torch.maximum(brighter, darker) > _EDGE_JUMP
+
+
+def reduce_texture(images: Tensor) -> Tensor:
+    """Fewer colours, then smoothing in which edge pixels neither change nor contribute."""
+    values = (images // _COLOUR_STEP).float() * (255 / (256 // _COLOUR_STEP - 1))
+    edges = _edges(images)
+    free = (~edges).float()
+    neighbours = F.avg_pool2d(free, 3, stride=1, padding=1).clamp(min=1e-6)
+    for _ in range(_SMOOTHING_ROUNDS):  # a wider kernel would reach across an edge
+        values = torch.where(edges, values, F.avg_pool2d(values * free, 3, stride=1, padding=1) / neighbours)
+    return _as_image(values)
+
+
+class Restyle(nn.Module):
+    """Gives each image at most one of the three, each with the same probability."""
+
+    bank: Tensor
+
+    def __init__(self, probability: float, bank_size: int, size: Size) -> None:
+        super().__init__()
+        self.probability = probability
+        # Recent images, not their amplitudes: half the memory, and only the drawn ones are transformed.
+        self.register_buffer("bank", torch.zeros(bank_size, 3, *size, dtype=torch.uint8))
+        self.seen = 0
+
+    def forward(self, originals: Tensor, rng: np.random.Generator) -> Tensor:
+        self._remember(originals)
+        images = originals.clone()
+        drawn = rng.random(len(images)) // max(self.probability, 1e-12)
+        donors = rng.integers(min(self.seen, len(self.bank)), size=len(images))
+        apply_where(images, drawn == 0, phase_only)
+        apply_where(images, drawn == 1, lambda chosen, rows: swap_amplitude(chosen, self.bank[rows]), donors)
+        apply_where(images, drawn == 2, reduce_texture)
+        return images
+
+    def _remember(self, images: Tensor) -> None:
+        images = images[-len(self.bank) :]
+        self.bank[beside(images, (self.seen + np.arange(len(images))) % len(self.bank))] = images
+        self.seen += len(images)
+
+    def get_extra_state(self) -> int:
+        return self.seen
+
+    def set_extra_state(self, state: int) -> None:
+        self.seen = state
