@@ -1,0 +1,104 @@
+"""The parts that methods share."""
+
+import random
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from yacs.config import CfgNode
+
+from semalign.config.keys import optimizer_options
+from semalign.config.option import Option, under
+from semalign.losses import masked_cross_entropy
+from semalign.methods.step import Batch, PseudoLabels, Step
+from semalign.models.backbone import Backbone
+from semalign.models.heads import Head, LinearHead, StochasticHead
+
+REGISTRY: dict[str, type["Method"]] = {}
+
+
+def classifier_option(default: str) -> Option:
+    return Option(default, "the head: affine, or StyleMatch's stochastic cosine head", choices=("normal", "stochastic"))
+
+
+class Method(nn.Module):
+    """Subclass this and write `step`; the class's name is then a trainer under both hosts."""
+
+    options: ClassVar[dict[str, Option]] = {
+        "CONF_THRE": Option(0.95, "confidence that a pseudo-label needs", minimum=0, maximum=1),
+        "STRONG_TRANSFORMS": Option(("random_flip", "randaugment_fixmatch", "normalize", "cutout"), "the strong view"),
+        "CLASSIFIER": classifier_option("normal"),
+        **under("C_OPTIM", optimizer_options(0.01)),
+    }
+    node_aliases: ClassVar[tuple[str, ...]] = ()  # the TRAINER nodes that the official code reads
+    uses_unlabeled: ClassVar[bool] = True
+    views: tuple[str, ...] = ("weak", "strong")
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        REGISTRY.setdefault(cls.__name__, cls)
+
+    @classmethod
+    def dassl_name(cls) -> str:
+        return "SSDGFixMatch" if cls.__name__ == "FixMatch" else cls.__name__  # Dassl has another FixMatch
+
+    @classmethod
+    def node(cls) -> str:
+        """Where its options live: the one node that Dassl's train.py leaves a trainer."""
+        return f"TRAINER.{cls.dassl_name().upper()}"
+
+    def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:
+        super().__init__()
+        self.settings: CfgNode = cfg.TRAINER[self.dassl_name().upper()]
+        self.num_classes = len(class_names)
+        self.backbone = backbone
+        self.head = self.build_head()
+
+    @property
+    def title(self) -> str:
+        """Its row in tables."""
+        return type(self).__name__
+
+    def build_head(self) -> Head:
+        kind = StochasticHead if self.settings.CLASSIFIER == "stochastic" else LinearHead
+        return kind(self.backbone.width, self.num_classes)
+
+    def optimizer_node(self, parameter_name: str) -> str:
+        """Which of its nodes sets the optimiser of a parameter outside the backbone."""
+        return "C_OPTIM"
+
+    def before_epoch(self, labeled_batches: Iterable[Batch]) -> None:
+        """May read one pass of the labeled images, as plain views."""
+
+    def before_strong_view(self, originals: Tensor, rng: np.random.Generator) -> Tensor:
+        """May change the images that the strong view is drawn from."""
+        return originals
+
+    def step(self, batch: Batch) -> Step:
+        raise NotImplementedError
+
+    def features(self, view: Iterable[Tensor]) -> Tensor:
+        """(groups, images, width), from one backbone pass for each group."""
+        return torch.stack([self.backbone(images) for images in view])
+
+    def sampled_logits(self, features: Tensor) -> Tensor:
+        return torch.stack([self.head.sample(group) for group in features])
+
+    @torch.no_grad()
+    def pseudo_label(self, features: Tensor) -> PseudoLabels:
+        return PseudoLabels(self.head(features), self.settings.CONF_THRE)
+
+    def supervised_loss(self, batch: Batch, labeled_features: Tensor) -> Tensor:
+        logits = self.sampled_logits(labeled_features)
+        return batch.scale * F.cross_entropy(logits.flatten(0, 1), batch.labels.flatten())
+
+    def consistency_loss(self, batch: Batch, logits: Tensor, pseudo: PseudoLabels) -> Tensor:
+        return batch.scale * masked_cross_entropy(logits.flatten(0, 1), pseudo.labels.flatten(), pseudo.mask.flatten())
+
+
+def another_group(group: int, groups: int) -> int:
+    """A random other one, or the same where the sources are pooled."""
+    return random.choice([other for other in range(groups) if other != group] or [group])

@@ -1,0 +1,50 @@
+"""DGWM (Galappaththige et al., 2025): FixMatch, with the head's weights masked for each domain."""
+
+import torch
+from torch import Tensor, nn
+
+from semalign.config.option import fixed
+from semalign.methods.base import Method
+from semalign.methods.fixmatch import FixMatch
+from semalign.models.heads import Head
+
+
+class ModulatedHead(Head):
+    """In training, the mean of a pass's features decides a soft mask on the weights. Testing uses no mask."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        half, quarter, code = width // 2, width // 4, width // 8
+        self.weight = nn.Parameter(torch.empty(classes, width).uniform_(-(width**-0.5), width**-0.5))
+        self.encoder = nn.Sequential(
+            nn.Linear(width, half),
+            nn.ReLU(),
+            nn.Linear(half, quarter),
+            nn.ReLU(),
+            nn.Linear(quarter, code),
+            nn.Sigmoid(),
+        )
+        self.decoder = nn.Sequential(nn.Linear(2 * code, half), nn.ReLU(), nn.Linear(half, width), nn.ReLU())
+        self.to_columns = nn.Linear(width, width)
+        self.to_rows = nn.Linear(width, classes)
+
+    def forward(self, features: Tensor, noisy: bool = False) -> Tensor:
+        code = self.encoder(features.mean(-2, keepdim=True))
+        noise = torch.randn_like(code) if noisy else torch.zeros_like(code)
+        domain = self.decoder(torch.cat([code, noise], dim=-1))
+        mask = (self.to_rows(domain).mT @ self.to_columns(domain)).sigmoid()
+        return features @ (self.weight * mask).mT
+
+    def sample(self, features: Tensor) -> Tensor:
+        return self(features, noisy=True)
+
+
+class DGWM(FixMatch):
+    options = Method.options | {
+        "CLASSIFIER": fixed("normal", "only the version on FixMatch is published"),
+        "APPLY_AUG": fixed(True, "the loss on the strong view"),
+    }
+    node_aliases = ()
+
+    def build_head(self) -> Head:
+        return ModulatedHead(self.backbone.width, self.num_classes)

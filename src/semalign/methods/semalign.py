@@ -1,0 +1,112 @@
+"""SemAlign: FixMatch with a stochastic head, features aligned to language, and no image wasted."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from yacs.config import CfgNode
+
+from semalign import losses
+from semalign.augment.restyle import Restyle
+from semalign.config.option import Option
+from semalign.methods.base import Method, classifier_option
+from semalign.methods.step import Batch, PseudoLabels, Step
+from semalign.models.backbone import Backbone
+from semalign.models.prompts import TEMPLATES
+from semalign.models.prototypes import Prototypes, initial_prototypes
+
+
+class SemAlign(Method):
+    options = Method.options | {
+        "CLASSIFIER": classifier_option("stochastic"),
+        "APPLY_EML": Option(True, "L_EML, half of Table 2's L_out"),
+        "APPLY_ANL": Option(True, "L_ANL, the other half"),
+        "APPLY_EXTRA_AUG": Option(True, "the three extra augmentations"),
+        "APPLY_SA": Option(True, "L_SA"),
+        "APPLY_CON": Option(True, "L_con"),
+        "APPLY_ORTH": Option(True, "L_orth, and the refinement with it"),
+        "TEXT_ENCODER": Option(
+            "openai/clip-vit-base-patch16",
+            "a Hugging Face id or folder, an OpenAI `clip` name or checkpoint, or a `.npy` with a row for each class",
+            is_location=True,
+        ),
+        "TEMPLATES": Option(TEMPLATES, "prompts, with `{}` for the class name"),
+        "DESCRIPTIONS": Option("", "a YAML file of sentences for each class, used in their place", is_location=True),
+        "PROTOTYPES": Option(
+            "text", "from text, from the wrong classes' text, or from none", ("text", "shuffled", "random")
+        ),
+        "TEMPERATURE": Option(0.05, "of L_SA", minimum=1e-4),
+        "SA_TARGET": Option("hard", "L_SA's target: the pseudo-label, or the probabilities", ("hard", "soft")),
+        "MASK_CON": Option(True, "L_con counts confident images only"),
+        "RFR_ALPHA": Option(0.9, "the embeddings' share in a refined prototype", minimum=0, maximum=1),
+        "RFR_REDUCTION": Option(4, "text width over the autoencoder's hidden width", minimum=1),
+        "EXTRA_AUG_PROB": Option(1 / 6, "probability of each extra augmentation", minimum=0, maximum=1 / 3),
+        "BANK_SIZE": Option(256, "entries in the amplitude bank", minimum=1, maximum=65536),
+        "UNLABELED_ONLY": Option(False, "keep labeled images out of the unsupervised terms"),
+        "K_PER_DOMAIN": Option(False, "choose k for each domain, not for the step"),
+    }
+
+    def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:
+        super().__init__(backbone, class_names, cfg)
+        settings = self.settings
+        self.restyle: Restyle | None = None
+        self.prototypes: Prototypes | None = None
+        if settings.APPLY_EXTRA_AUG:
+            self.restyle = Restyle(settings.EXTRA_AUG_PROB, settings.BANK_SIZE, cfg.INPUT.SIZE)
+        if settings.APPLY_SA or settings.APPLY_CON or settings.APPLY_ORTH:
+            embeddings = initial_prototypes(class_names, backbone.width, settings, cfg.SEED)
+            alpha = settings.RFR_ALPHA if settings.APPLY_ORTH else 1
+            self.prototypes = Prototypes(embeddings, backbone.width, alpha=alpha, reduction=settings.RFR_REDUCTION)
+
+    def before_strong_view(self, originals: Tensor, rng: np.random.Generator) -> Tensor:
+        return self.restyle(originals, rng) if self.restyle else originals
+
+    def step(self, batch: Batch) -> Step:
+        features = self.features(batch.weak)
+        supervised = self.supervised_loss(batch, batch.labeled(features))
+        strong_logits = self.sampled_logits(self.features(batch.strong))
+        pseudo = all_pseudo = self.pseudo_label(features)
+        if self.settings.UNLABELED_ONLY:
+            features, strong_logits = batch.unlabeled(features), batch.unlabeled(strong_logits)
+            pseudo = self.pseudo_label(features)
+        output_terms, k = self._output_terms(pseudo.logits, strong_logits)
+        terms = self._feature_terms(features.flatten(0, 1), pseudo) | output_terms
+        return Step(
+            {"supervised": supervised, "unsupervised": self.consistency_loss(batch, strong_logits, pseudo)}
+            | {name: batch.scale * term for name, term in terms.items()},
+            all_pseudo,
+            {"k": k},
+        )
+
+    def _feature_terms(self, features: Tensor, pseudo: PseudoLabels) -> dict[str, Tensor]:
+        """L_feat, eq. 8."""
+        if self.prototypes is None:
+            return {}
+        settings, terms = self.settings, {}
+        similarity = self.prototypes.similarity(features)
+        labels, mask = pseudo.labels.flatten(), pseudo.mask.flatten()
+        if settings.APPLY_SA:
+            targets = pseudo.probabilities.flatten(0, 1) if settings.SA_TARGET == "soft" else labels
+            terms["alignment"] = losses.semantic_alignment(similarity, targets, mask, settings.TEMPERATURE)
+        if settings.APPLY_CON:
+            terms["contrast"] = losses.contrast(
+                similarity, labels, mask if settings.MASK_CON else torch.ones_like(mask)
+            )
+        if settings.APPLY_ORTH:
+            terms["orthogonality"] = losses.orthogonality(self.prototypes())
+        return terms
+
+    def _output_terms(self, weak: Tensor, strong: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """L_out, section 3.4, and the mean k."""
+        settings, terms = self.settings, {}
+        if not settings.K_PER_DOMAIN:
+            weak, strong = weak.flatten(0, 1)[None], strong.flatten(0, 1)[None]
+        groups = [(w, s, losses.adaptive_k(w, s)) for w, s in zip(weak, strong, strict=True)]
+        for name, loss, is_on in [
+            ("entropy_meaning", losses.entropy_meaning, settings.APPLY_EML),
+            ("adaptive_negative", losses.adaptive_negative, settings.APPLY_ANL),
+        ]:
+            if is_on:
+                terms[name] = torch.stack([loss(*group, settings.CONF_THRE) for group in groups]).mean()
+        return terms, torch.stack([k for *_, k in groups]).float().mean()

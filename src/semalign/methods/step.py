@@ -1,0 +1,44 @@
+"""What goes into a method's step, and what comes out."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Views are uint8, (groups, images, 3, height, width), with each group's labeled images first.
+
+    A group is one BatchNorm batch: a source domain, as a rule. A view that the method did not ask
+    for is empty. The unlabeled images' true labels are not here, so no method can use them.
+    """
+
+    labels: Tensor  # (groups, labeled images)
+    scale: float  # turns a mean over the batch into the baselines' sum over domains
+    weak: Tensor = field(default_factory=lambda: torch.empty(0))
+    strong: Tensor = field(default_factory=lambda: torch.empty(0))
+    plain: Tensor = field(default_factory=lambda: torch.empty(0))
+
+    def labeled(self, values: Tensor) -> Tensor:
+        return values[:, : self.labels.shape[1]]
+
+    def unlabeled(self, values: Tensor) -> Tensor:
+        return values[:, self.labels.shape[1] :]
+
+
+class PseudoLabels:
+    """The weak view's verdict on each image, (groups, images, ...), without gradients."""
+
+    def __init__(self, logits: Tensor, threshold: float) -> None:
+        self.logits = logits.detach()
+        self.probabilities = self.logits.softmax(-1)
+        confidence, self.labels = self.probabilities.max(-1)
+        self.mask = confidence >= threshold
+
+
+@dataclass(frozen=True)
+class Step:
+    losses: dict[str, Tensor]  # their sum is minimised
+    pseudo_labels: PseudoLabels | None = None  # for the keep rate, pseudo-label accuracy and EDU
+    statistics: dict[str, Tensor] = field(default_factory=dict)  # only logged

@@ -1,0 +1,1 @@
+"""The networks that methods are made of."""

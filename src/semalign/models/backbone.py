@@ -1,0 +1,108 @@
+"""A timm network that takes pixels and returns features."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import timm
+import torch
+from torch import Tensor, nn
+from yacs.config import CfgNode
+
+from semalign.data.images import Size
+from semalign.errors import SemAlignError, first_line, unknown
+
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class BackboneSpec:
+    """All that it takes to rebuild a backbone, weights aside."""
+
+    name: str
+    size: Size
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> "BackboneSpec":
+        normalized = "normalize" in cfg.INPUT.TRANSFORMS
+        mean, std = (cfg.INPUT.PIXEL_MEAN, cfg.INPUT.PIXEL_STD) if normalized else ((0, 0, 0), (1, 1, 1))
+        return cls(cfg.MODEL.BACKBONE.NAME, cfg.INPUT.SIZE, mean, std)
+
+
+def create_network(name: str, size: Size, *, pretrained: bool = False) -> nn.Module:
+    if not timm.is_model(name) or ":" in name:
+        raise unknown("backbone", name, timm.list_models())
+    try:
+        defaults = timm.get_pretrained_cfg(name)
+        sizing = {"img_size": tuple(size)} if defaults and defaults.fixed_input_size else {}
+        return timm.create_model(name, pretrained=pretrained, num_classes=0, **sizing)
+    except Exception as error:  # timm and the hub raise many kinds
+        raise SemAlignError(
+            f"Cannot get the backbone {name}: {first_line(error)}.\n"
+            "Check the name, or set MODEL.BACKBONE.WEIGHTS to a local copy of its weights."
+        ) from None
+
+
+class Backbone(nn.Module):
+    """Takes pixels on the scale 0 to 255. One call is one BatchNorm batch."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: BackboneSpec, network: nn.Module | None = None) -> None:
+        super().__init__()
+        self.spec = spec
+        self.network = network or create_network(spec.name, spec.size)
+        self.register_buffer("mean", 255 * torch.tensor(spec.mean).float().view(3, 1, 1), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(spec.std).float().view(3, 1, 1), persistent=False)
+        self.width = self._measure_width()
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._dtype: torch.dtype | None = None
+        self._training_pass: Callable[[Tensor], Tensor] = self.network.__call__
+
+    def accelerate(self, precision: str, compile: bool) -> None:
+        """For training only: evaluation is always plain fp32, so that it can be repeated anywhere."""
+        self._dtype = _DTYPES[precision]
+        if compile:
+            self._training_pass = torch.compile(self.network.__call__, dynamic=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        images = (pixels - self.mean) / self.std
+        if not self.training:
+            return self.network(images)
+        with torch.autocast(images.device.type, self._dtype, enabled=self._dtype is not None):
+            features = self._training_pass(images.contiguous(memory_format=torch.channels_last))
+        return features.to(images.dtype)
+
+    def forward_repeatably(self, pixels: Tensor) -> tuple[Tensor, Callable[[], None]]:
+        """The features, and a function that moves BatchNorm's running statistics as the same pass would again."""
+        norms = [module for module in self.modules() if isinstance(module, nn.BatchNorm2d)]
+        # Through .data, as BatchNorm's own update is: autograd holds these tensors but never reads them.
+        running = [
+            (statistic.data, 1 - (norm.momentum or 0))
+            for norm in norms
+            for statistic in (norm.running_mean, norm.running_var)
+            if statistic is not None
+        ]
+        decayed = [statistic * decay for statistic, decay in running]
+        features = self(pixels)
+        added = [statistic - before for (statistic, _), before in zip(running, decayed, strict=True)]
+
+        def repeat() -> None:
+            for (statistic, decay), share in zip(running, added, strict=True):
+                statistic.mul_(decay).add_(share)
+
+        return features, repeat
+
+    @torch.no_grad()
+    def _measure_width(self) -> int:
+        self.network.eval()
+        try:
+            return self.network(torch.zeros(1, 3, *self.spec.size)).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            raise SemAlignError(
+                f"{self.spec.name} cannot take INPUT.SIZE {self.spec.size}: {first_line(error)}."
+            ) from None
+        finally:
+            self.network.train()

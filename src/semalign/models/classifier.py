@@ -1,0 +1,51 @@
+"""The trained model, free of the method that trained it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from semalign.models.backbone import Backbone, BackboneSpec
+from semalign.models.heads import Readout
+
+
+class Classifier(nn.Module):
+    """From pixels (images, 3, height, width), on the scale 0 to 255, to logits."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, backbone: Backbone, readout: Readout, class_names: Sequence[str]) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.class_names = list(class_names)
+        self.unit_features = readout.unit_features
+        bias = readout.weight.new_zeros(len(class_names)) if readout.bias is None else readout.bias
+        self.register_buffer("weight", readout.weight.detach())
+        self.register_buffer("bias", bias.detach())
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.logits_of(self.backbone(pixels))
+
+    def logits_of(self, features: Tensor) -> Tensor:
+        return F.linear(F.normalize(features, dim=1) if self.unit_features else features, self.weight, self.bias)
+
+    def description(self) -> dict[str, Any]:
+        """Plain values that, with the state dict, rebuild this model."""
+        return {
+            "backbone": asdict(self.backbone.spec),
+            "classes": self.class_names,
+            "unit_features": self.unit_features,
+        }
+
+    @classmethod
+    def restore(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> "Classifier":
+        with torch.random.fork_rng(devices=[]):  # loading a model is no reason to move the caller's generator
+            backbone = Backbone(BackboneSpec(**description["backbone"]))
+        readout = Readout(tensors["weight"], tensors["bias"], description["unit_features"])
+        classifier = cls(backbone, readout, description["classes"])
+        classifier.load_state_dict(tensors)
+        return classifier.eval()

@@ -1,0 +1,60 @@
+"""Classifiers over features. Calling a head is deterministic; `sample` is what the losses see."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class Readout(NamedTuple):
+    """A head at test time. All are affine, so a checkpoint predicts without its method's code."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    unit_features: bool = False
+
+
+class Head(nn.Module):
+    weight: Tensor  # (classes, width)
+
+    def sample(self, features: Tensor) -> Tensor:
+        return self(features)
+
+    def readout(self) -> Readout:
+        return Readout(self.weight)
+
+
+class LinearHead(nn.Linear, Head):
+    def readout(self) -> Readout:
+        return Readout(self.weight, self.bias)
+
+
+class StochasticHead(Head):
+    """StyleMatch's cosine classifier, whose weights are Gaussians with learned means and scales."""
+
+    def __init__(self, width: int, classes: int, temperature: float = 0.05, test_samples: int = 0) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(0.01 * torch.randn(classes, width))
+        self.rho = nn.Parameter(torch.zeros(classes, width))
+        self.temperature = temperature
+        self.test_samples = test_samples
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self._logits(features, self.weight)
+
+    def sample(self, features: Tensor) -> Tensor:
+        return self._logits(features, self._perturbed(torch.randn_like(self.weight)))
+
+    def readout(self) -> Readout:
+        weights = self.weight[None]
+        if self.test_samples:  # the mean of the samples' logits is that of their unit weights
+            noise = torch.randn(self.test_samples, *self.weight.shape, generator=torch.Generator().manual_seed(0))
+            weights = self._perturbed(noise.to(self.weight))
+        return Readout(F.normalize(weights, dim=2).mean(0) / self.temperature, unit_features=True)
+
+    def _perturbed(self, noise: Tensor) -> Tensor:
+        return self.weight + F.softplus(self.rho - 4) * noise
+
+    def _logits(self, features: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(F.normalize(features, dim=-1), F.normalize(weight, dim=-1)) / self.temperature

@@ -1,0 +1,65 @@
+"""From class names to the sentences that the text encoder reads."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from semalign.data.label_table import clean_name
+from semalign.errors import SemAlignError, some, unknown
+from semalign.files import read_yaml
+from semalign.log import logger
+
+# The seven of CLIP's eighty that RISE uses, which the paper cites.
+TEMPLATES = (
+    "itap of a {}.",
+    "a bad photo of the {}.",
+    "a origami {}.",
+    "a photo of the large {}.",
+    "a {} in a video game.",
+    "art of the {}.",
+    "a photo of the small {}.",
+)
+BETTER_TEXT = "Give better text in TRAINER.SEMALIGN.DESCRIPTIONS, or use none with TRAINER.SEMALIGN.PROTOTYPES random."
+_DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+
+
+def as_words(class_name: str) -> str:
+    if re.fullmatch("[0-9]", class_name):
+        return f"digit {_DIGITS[int(class_name)]}"
+    return " ".join(class_name.replace("_", " ").lower().split())
+
+
+def class_prompts(class_names: Sequence[str], templates: Sequence[str], descriptions_file: str) -> dict[str, list[str]]:
+    """Each class's descriptions as they were written, or else its name in every template."""
+    if not templates or any("{}" not in template for template in templates):
+        raise SemAlignError(
+            f"Each of TRAINER.SEMALIGN.TEMPLATES needs {{}} for the class name; found {list(templates)}."
+        )
+    described = _read_descriptions(Path(descriptions_file).expanduser(), class_names) if descriptions_file else {}
+    prompts = {
+        name: described.get(name) or [template.replace("{}", as_words(name)) for template in templates]
+        for name in class_names
+    }
+    if codes := [name for name in class_names if name not in described and _is_a_code(as_words(name))]:
+        logger.warning(f"These class names will mean little to a text encoder: {some(codes)}. {BETTER_TEXT}")
+    first_with: dict[tuple[str, ...], str] = {}
+    for name, texts in prompts.items():
+        if (twin := first_with.setdefault(tuple(texts), name)) != name:
+            logger.warning(f"The classes {twin} and {name} give the same prompts. {BETTER_TEXT}")
+    return prompts
+
+
+def _is_a_code(words: str) -> bool:
+    return bool(re.search(r"\d\d|\d$", words)) or (len(words) == 1 and words.isascii())
+
+
+def _read_descriptions(path: Path, class_names: Sequence[str]) -> dict[str, list[str]]:
+    described = {}
+    for name, value in read_yaml(path, only_text=True).items():
+        if clean_name(name) not in class_names:
+            raise SemAlignError(f"{path}: {unknown('class', name, class_names)}")
+        texts = value if isinstance(value, list) else [value]
+        if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+            raise SemAlignError(f"{path}: {name} needs a sentence, or a list of them. Quote any that has a colon.")
+        described[clean_name(name)] = [clean_name(text) for text in texts]
+    return described

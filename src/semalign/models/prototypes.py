@@ -1,0 +1,49 @@
+"""The class prototypes that SemAlign pulls features towards."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from yacs.config import CfgNode
+
+from semalign.log import logger
+from semalign.models.prompts import class_prompts
+from semalign.models.text import class_embeddings
+
+
+def initial_prototypes(class_names: Sequence[str], width: int, options: CfgNode, seed: int) -> Tensor:
+    """The text embeddings, or one of two controls that take the language away."""
+    classes, generator = len(class_names), torch.Generator().manual_seed(seed)
+    if options.PROTOTYPES == "random":
+        return torch.linalg.qr(torch.randn(max(width, classes), classes, generator=generator)).Q.T.contiguous()
+    logger.info(f"Text encoder: {options.TEXT_ENCODER}")
+    embeddings = class_embeddings(
+        options.TEXT_ENCODER, class_prompts(class_names, options.TEMPLATES, options.DESCRIPTIONS)
+    )
+    if options.PROTOTYPES == "shuffled":  # one cycle, so that no class keeps its own name
+        order = torch.randperm(classes, generator=generator)
+        embeddings[order] = embeddings[order.roll(1)]
+    return embeddings
+
+
+class Prototypes(nn.Module):
+    """K* of eq. 3: frozen embeddings K, with a small learned correction."""
+
+    embeddings: Tensor
+
+    def __init__(self, embeddings: Tensor, feature_width: int, *, alpha: float, reduction: int) -> None:
+        super().__init__()
+        self.register_buffer("embeddings", embeddings)
+        self.alpha = alpha
+        width = embeddings.shape[1]
+        hidden = max(1, width // reduction)
+        self.autoencoder = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
+        self.projection = nn.Identity() if feature_width == width else nn.Linear(feature_width, width, bias=False)
+
+    def forward(self) -> Tensor:
+        return F.normalize((1 - self.alpha) * self.autoencoder(self.embeddings) + self.alpha * self.embeddings, dim=1)
+
+    def similarity(self, features: Tensor) -> Tensor:
+        """z of eq. 5, as cosines."""
+        return F.normalize(self.projection(features), dim=1) @ self().T

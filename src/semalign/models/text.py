@@ -1,0 +1,104 @@
+"""Class embeddings from a frozen text encoder, computed once and cached."""
+
+import hashlib
+import importlib.util
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor
+from torch.nn import functional as F
+
+from semalign import limits
+from semalign.errors import SemAlignError, some
+from semalign.files import cache_dir, fingerprint, read_json, write_json
+from semalign.log import logger
+from semalign.models.prompts import BETTER_TEXT
+
+_OPENAI_NAMES = ("RN50", "RN101", "RN50x4", "RN50x16", "RN50x64", "ViT-B/32", "ViT-B/16", "ViT-L/14", "ViT-L/14@336px")
+
+Encoded = tuple[Tensor, bool]  # the mean of a class's raw embeddings, and whether a prompt was cut short
+
+
+def class_embeddings(encoder: str, prompts: Mapping[str, Sequence[str]]) -> Tensor:
+    """K of section 3.3: a unit row for each class."""
+    if encoder.endswith(".npy"):
+        return F.normalize(_read_rows(Path(encoder).expanduser(), len(prompts)), dim=1)
+    key = hashlib.sha256(json.dumps([fingerprint(encoder), list(prompts.values())]).encode()).hexdigest()[:32]
+    path = cache_dir("text") / f"{key}.json"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            rows, cut = zip(*_encode(encoder, list(prompts.values())), strict=True)
+            write_json(path, {"embeddings": torch.stack(rows).tolist(), "cut": cut}, indent=None)
+    stored = read_json(path, limits.LIST_BYTES)
+    if too_long := [name for name, was_cut in zip(prompts, stored["cut"], strict=True) if was_cut]:
+        logger.warning(f"The text of {some(too_long)} is too long for {encoder}, and was cut. {BETTER_TEXT}")
+    return F.normalize(torch.tensor(stored["embeddings"]), dim=1)
+
+
+def _read_rows(path: Path, classes: int) -> Tensor:
+    try:
+        rows = np.load(path, mmap_mode="r")
+    except (OSError, ValueError, EOFError):
+        raise SemAlignError(f"{path} is missing or is not a .npy array. Check TRAINER.SEMALIGN.TEXT_ENCODER.") from None
+    if rows.ndim != 2 or len(rows) != classes or rows.dtype.kind not in "fiu":
+        raise SemAlignError(f"{path} has shape {rows.shape}; it needs a row of numbers for each of {classes} classes.")
+    if not (np.isfinite(rows).all() and rows.any(1).all()):
+        raise SemAlignError(f"{path} has a row that is zero or not finite. Compute the embeddings again.")
+    return torch.from_numpy(rows.astype(np.float32))
+
+
+def _encode(encoder: str, prompts: Sequence[Sequence[str]]) -> list[Encoded]:
+    logger.info(f"Encoding the class prompts with {encoder}")
+    path = Path(encoder).expanduser()
+    is_openai = encoder in _OPENAI_NAMES or path.suffix == ".pt"
+    if is_openai and not importlib.util.find_spec("clip"):
+        raise SemAlignError(
+            f"{encoder} needs OpenAI's clip package (github.com/openai/CLIP). Install it, or set "
+            "TRAINER.SEMALIGN.TEXT_ENCODER to a Hugging Face id such as openai/clip-vit-base-patch16."
+        )
+    encode = _encode_with_openai if is_openai else _encode_with_transformers
+    try:
+        # Building a model draws random numbers; a cold cache must not change the run.
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return encode(str(path) if path.exists() else encoder, prompts)
+    except Exception as error:  # the hub's errors differ between its versions
+        raise SemAlignError(
+            f"Cannot load the text encoder {encoder} ({type(error).__name__}).\n"
+            "Check the name and the network, or set TRAINER.SEMALIGN.TEXT_ENCODER to a local folder or a .npy file."
+        ) from error
+
+
+def _encode_with_openai(name: str, prompts: Sequence[Sequence[str]]) -> list[Encoded]:
+    import clip
+
+    model, _ = clip.load(name, device="cpu")
+    tokens = [clip.tokenize(list(texts), truncate=True) for texts in prompts]
+    return [(model.encode_text(each).mean(0), bool(each[:, -1].any())) for each in tokens]
+
+
+def _encode_with_transformers(name: str, prompts: Sequence[Sequence[str]]) -> list[Encoded]:
+    import transformers  # seconds to import, and needed only on a cold cache
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    kind = (
+        transformers.CLIPTextModelWithProjection if config.model_type == "clip_text_model" else transformers.AutoModel
+    )
+    model = kind.from_pretrained(name, trust_remote_code=False).float().eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    longest = min(tokenizer.model_max_length, getattr(config, "text_config", config).max_position_embeddings)
+    encoded = []
+    for texts in prompts:
+        tokens = tokenizer(list(texts), padding=True, truncation=True, max_length=longest, return_tensors="pt")
+        ids, mask = tokens["input_ids"], tokens["attention_mask"]
+        if config.model_type.startswith("clip"):
+            rows = model.text_projection(model.text_model(ids, mask).pooler_output)
+        else:  # a sentence encoder: the mean over its tokens
+            rows = (model(ids, mask).last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        encoded.append((rows.mean(0), any(len(whole) > longest for whole in tokenizer(list(texts))["input_ids"])))
+    return encoded
