@@ -1,0 +1,50 @@
+"""Checkpoints: written whole or not at all, and read without running any code."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from semalign.errors import SemAlignError, some
+from semalign.files import FORMATS, atomic_file, check_format
+from semalign.models.classifier import Classifier
+
+
+def checkpoint_path(folder: Path, epoch: int | None = None) -> Path:
+    return folder / ("checkpoint.pt" if epoch is None else f"checkpoint-{epoch}.pt")
+
+
+def write_checkpoint(paths: list[Path], classifier: Classifier, training_state: dict[str, Any]) -> None:
+    """The classifier shares its tensors with the training state, so it adds little to the file."""
+    content = {"format": FORMATS["checkpoint"], "model": classifier.description(), "weights": classifier.state_dict()}
+    buffer = io.BytesIO()  # torch's own writer hides a full disk behind an obscure error
+    torch.save(content | training_state, buffer)
+    for path in paths:
+        with atomic_file(path) as file:
+            file.write(buffer.getbuffer())
+
+
+def read_checkpoint(folder: Path, epoch: int | None = None) -> dict[str, Any]:
+    """That epoch's checkpoint, or the latest."""
+    path = checkpoint_path(folder, epoch)
+    if not path.is_file():
+        path = checkpoint_path(folder)
+    if not path.is_file():
+        raise SemAlignError(f"There is no checkpoint in {folder}. Name a run folder that has finished an epoch.")
+    try:
+        content = dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception:  # a damaged archive can raise anything
+        raise SemAlignError(f"{path} is damaged, or holds code, which is never loaded. Get a fresh copy.") from None
+    check_format("checkpoint", content.get("format"), path)
+    if epoch not in (None, content["epoch"]):
+        kept = {str(content["epoch"]), *(file.stem.rpartition("-")[2] for file in folder.glob("checkpoint-*.pt"))}
+        raise SemAlignError(
+            f"{folder} has epoch {some(sorted(kept), 20)}, not {epoch}. TRAIN.CHECKPOINT_FREQ keeps more."
+        )
+    return content
+
+
+def load_classifier(folder: Path, epoch: int | None = None) -> Classifier:
+    content = read_checkpoint(folder, epoch)
+    return Classifier.restore(content["model"], content["weights"])

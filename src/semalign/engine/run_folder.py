@@ -1,0 +1,84 @@
+"""The folder that one run writes, and that no other may. docs/formats.md describes its files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from semalign import limits
+from semalign.config.tree import Settings, flatten, nest
+from semalign.errors import SemAlignError
+from semalign.files import FORMATS, check_format, read_json, read_yaml, write_json, write_text
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.record = self.path / "run.json"
+        self.config = self.path / "config.yaml"
+        self.split = self.path / "split.json"
+        self.log = self.path / "log.txt"
+        self.result = self.path / "result.json"
+
+    def stored_identity(self) -> Settings | None:
+        if not self.record.exists():
+            return None
+        record = read_json(self.record, limits.RESULT_BYTES)
+        check_format("run folder", record.get("format"), self.record)
+        return record["identity"]
+
+    def check_same_run(self, identity: Settings) -> None:
+        stored = self.stored_identity() or {}
+        if changed := [key for key in identity if stored.get(key, identity[key]) != identity[key]]:
+            listing = "; ".join(f"{key} was {stored[key]}, now {identity[key]}" for key in changed)
+            raise SemAlignError(
+                f"{self.path} holds a run with other settings: {listing}.\nChoose another --output-dir."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock with the process, so a kill leaves none behind."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise SemAlignError(
+                f"Another process is writing {self.path}. Wait for it, or choose another --output-dir."
+            ) from None
+        except OSError as error:
+            raise SemAlignError(
+                f"Cannot write in {self.path}: {error.strerror}. Choose another --output-dir."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def begin(self, identity: Settings, settings: Settings) -> None:
+        self.check_same_run(identity)
+        if not self.record.exists():
+            if strangers := [
+                path for path in (self.config, self.split, self.result, self.path / "checkpoint.pt") if path.exists()
+            ]:
+                raise SemAlignError(
+                    f"{strangers[0]} is not from a SemAlign run, and would be lost. Choose another --output-dir."
+                )
+            write_json(self.record, {"format": FORMATS["run folder"], "identity": identity})
+        plain = {key: list(value) if isinstance(value, tuple) else value for key, value in settings.items()}
+        write_text(self.config, yaml.safe_dump(nest(plain), default_flow_style=None, allow_unicode=True))
+
+    def shared_settings(self) -> Settings:
+        """The run's config without the trainer's part: all that reading its data again needs."""
+        if self.stored_identity() is None:
+            raise SemAlignError(f"{self.path} is not a run folder. Name the --output-dir of a run.")
+        return {key: value for key, value in flatten(read_yaml(self.config)).items() if not key.startswith("TRAINER.")}
+
+
+def read_result(path: Path) -> dict[str, Any]:
+    result = read_json(path, limits.RESULT_BYTES)
+    check_format("result", result.get("format"), path)
+    return result

@@ -1,0 +1,56 @@
+"""The device, the precision and the random generators of a run."""
+
+import ctypes
+import platform
+import random
+from pathlib import Path
+
+import numpy as np
+import torch
+from yacs.config import CfgNode
+
+from semalign.errors import SemAlignError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's malloc.h
+
+
+def choose_device(use_cuda: bool) -> torch.device:
+    return torch.device("cuda" if use_cuda and torch.cuda.is_available() else "cpu")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {torch.get_num_threads()} threads"
+
+
+def prepare_device(device: torch.device, cfg: CfgNode) -> None:
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+        if cfg.TRAIN.PRECISION == "bf16" and not torch.cuda.is_bf16_supported():
+            raise SemAlignError(f"{device_name(device)} has no bf16. Use TRAIN.PRECISION fp16 or fp32.")
+    elif cfg.TRAIN.PRECISION == "fp16":
+        raise SemAlignError("TRAIN.PRECISION fp16 needs a GPU. Use fp32 or bf16.")
+    elif platform.libc_ver()[0] == "glibc":
+        # Keep freed memory: otherwise every large tensor is mapped, zeroed and unmapped again each step.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def stream_seed(seed: int, epoch: int, purpose: str) -> int:
+    """Each epoch's generators start from the seed and the epoch alone, so resuming needs no random state.
+
+    Each purpose has its own, so that all methods meet the same batches and views.
+    """
+    return int(np.random.SeedSequence([seed, epoch, *purpose.encode()]).generate_state(1)[0])
+
+
+def seed_globals(seed: int) -> None:
+    """The generators that methods draw from."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

@@ -1,0 +1,1 @@
+"""The commands. Each `tools/NAME.py` is also `semalign NAME`."""

@@ -1,0 +1,97 @@
+"""How `semalign train` starts a trainer under Dassl."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from dassl.config import get_cfg_default
+from dassl.engine import TRAINER_REGISTRY, build_trainer
+from dassl.utils import set_random_seed, setup_logger
+from yacs.config import CfgNode
+
+import semalign.datasets  # noqa: F401 (registers them)
+from semalign.config.keys import SHARED_OPTIONS
+from semalign.config.load import build_config, merge
+from semalign.config.option import Option
+from semalign.config.tree import Settings, flatten, frozen
+from semalign.data.readers import READERS
+from semalign.errors import SemAlignError, first_line, unknown
+from semalign.methods import find_method
+from semalign.models.weights import read_tensors
+
+from .foreign_data import read_any_dataset
+from .host import MethodHost
+
+_OURS_ALONE = (
+    "MODEL.BACKBONE.WEIGHTS",
+    "TRAIN.MAX_STEPS",
+    "TRAIN.PRECISION",
+    "TRAIN.COMPILE",
+    "DATASET.SKIP_UNREADABLE",
+)
+
+
+def _dassl_options() -> dict[str, Option]:
+    """Dassl's keys, at our defaults where we have one, with none of our restrictions."""
+    options = {}
+    for key, default in flatten(get_cfg_default()).items():
+        value = SHARED_OPTIONS[key].default if key in SHARED_OPTIONS else default
+        value = tuple(value) if isinstance(value, list) else value
+        numbers = {"MODEL.HEAD.HIDDEN_LAYERS": int}
+        options[key] = Option(
+            value, "Dassl's", item=type(value[0]) if isinstance(value, tuple) and value else numbers.get(key, str)
+        )
+    return options
+
+
+def config_under_dassl(layers: Sequence[Settings]) -> CfgNode:
+    """Our config, and the keys that Dassl's own datasets read."""
+    theirs = {
+        key: option
+        for key, option in _dassl_options().items()
+        if key.startswith("DATASET.") and key not in SHARED_OPTIONS
+    }
+    cfg = build_config(*layers, more_options=theirs)
+    changed = [key for key, option in theirs.items() if flatten(cfg)[key] != option.default]
+    if changed and cfg.DATASET.NAME in READERS:
+        raise SemAlignError(f"{changed[0]} is for Dassl's own datasets; {cfg.DATASET.NAME} would not honour it.")
+    return cfg
+
+
+def train_ours(cfg: CfgNode, *, only_build: bool) -> None:
+    # Not through the registry, where another program's trainer may hold the name.
+    trainer = type(cfg.TRAINER.NAME, (MethodHost,), {"method": find_method(cfg.TRAINER.NAME)})(cfg)
+    if not only_build:
+        trainer.train()
+
+
+def run_dassls_own(
+    name: str, layers: Sequence[Settings], *, model_dir: str | None, epoch: int | None, only_build: bool
+) -> None:
+    """One of Dassl's trainers, with its own loaders, weights, checkpoints and log."""
+    if name not in TRAINER_REGISTRY.registered_names():
+        raise unknown("Dassl trainer", name, TRAINER_REGISTRY.registered_names())
+    settings = merge(SHARED_OPTIONS | _dassl_options(), layers) | {"TRAINER.NAME": name}
+    if unheeded := [key for key in _OURS_ALONE if settings[key] != SHARED_OPTIONS[key].default]:
+        raise SemAlignError(f"Dassl's own trainers do not read {unheeded[0]}. Leave it out.")
+    dataset = read_any_dataset(frozen(settings))
+    settings["DATASET.SOURCE_DOMAINS"] = dataset.sources
+    if not dataset.split.unlabeled:
+        settings["TRAIN.COUNT_ITER"] = "train_x"
+    cfg = frozen(settings)
+    set_random_seed(cfg.SEED)
+    setup_logger(cfg.OUTPUT_DIR)
+    print("Engine: dassl")
+    try:
+        trainer = build_trainer(cfg)
+    except (AssertionError, ValueError) as error:
+        raise SemAlignError(
+            f"Dassl's {name} refuses these settings: {first_line(error)}. See its check_cfg."
+        ) from error
+    if model_dir is not None:
+        # Dassl's load_model crashes on a checkpoint without a validation score.
+        for part in trainer.get_model_names():
+            file = Path(model_dir, part, f"model.pth.tar-{epoch or cfg.OPTIM.MAX_EPOCH}")
+            trainer._models[part].load_state_dict(read_tensors(file))
+        trainer.test()
+    elif not only_build:
+        trainer.train()
