@@ -9,8 +9,14 @@ from typing import TextIO
 
 from tqdm import tqdm
 
-logger = logging.getLogger("semalign")
-logger.setLevel(logging.INFO)
+
+class _Logger(logging.Logger):
+    def isEnabledFor(self, level: int) -> bool:
+        # Importing Dassl turns logging off for the whole process, and a run's log must not go with it.
+        return level >= self.level
+
+
+logger = _Logger("semalign", logging.INFO)
 
 
 def _line(record: logging.LogRecord) -> str:
