@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from semalign.cli import Parser, add_data_flags, config_layers, run_command
+from semalign.cli import Parser, add_data_flags, add_engine_flag, config_layers, run_command
 from semalign.config.tree import Settings
 from semalign.engine.run_folder import RunFolder
 from semalign.errors import SemAlignError, first_line
@@ -21,9 +21,7 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
     parser.add_argument("--transforms", nargs="+", help="the weak view")
     parser.add_argument("--backbone", help="any timm model; default: resnet18")
     parser.add_argument("--head", help="for Dassl's own trainers")
-    parser.add_argument(
-        "--engine", choices=["auto", "dassl", "builtin"], default="auto", help="auto: Dassl, if it imports"
-    )
+    add_engine_flag(parser)
     parser.add_argument("--eval-only", action="store_true", help="evaluate a stored model")
     parser.add_argument("--model-dir", help="the run to evaluate; default: --output-dir")
     parser.add_argument("--load-epoch", type=int, help="the epoch to evaluate; default: the latest")

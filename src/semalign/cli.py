@@ -71,6 +71,18 @@ def add_data_flags(parser: Parser) -> None:
     parser.add_argument("--seed", type=int, help="default: 1")
 
 
+def add_engine_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--engine", choices=["auto", "dassl", "builtin"], default="auto", help="auto: Dassl, if it imports"
+    )
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a whole number from 1, not '{text}'")
+    return int(text)
+
+
 def config_layers(args: argparse.Namespace, pairs: Settings) -> list[Settings]:
     """In Dassl's order: the dataset's file, the trainer's file, the flags, the pairs."""
     files = [read_settings(name) for name in (args.dataset_config_file, args.config_file) if name]

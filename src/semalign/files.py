@@ -14,7 +14,7 @@ import yaml
 from semalign import limits
 from semalign.errors import SemAlignError, first_line
 
-FORMATS = {"run folder": 1, "checkpoint": 1, "result": 1, "split": 1, "cache": 1, "export": 1}
+FORMATS = {"run folder": 1, "checkpoint": 1, "result": 1, "split": 1, "sweep": 1, "cache": 1, "export": 1}
 
 
 def check_format(kind: str, stored: object, path: Path) -> None:
@@ -48,6 +48,12 @@ def fingerprint(name: str) -> str:
             # The start and the size tell models apart, without reading gigabytes.
             digest.update(file.read(64 * limits.MIB) + str(member.stat().st_size).encode())
     return f"sha256:{digest.hexdigest()[:16]}"
+
+
+def traceable(name: str) -> str:
+    """A model's name for a result: a hub id as it is, a local one by its content and not by its place."""
+    content = fingerprint(name)
+    return name if content == name else f"{Path(name).expanduser().resolve().name} ({content})"
 
 
 def read_text(path: Path, limit: int) -> str:

@@ -56,6 +56,15 @@ class Transcript(logging.Handler):
 
 
 @contextmanager
+def warnings_only() -> Iterator[None]:
+    level, logger.level = logger.level, logging.WARNING
+    try:
+        yield
+    finally:
+        logger.level = level
+
+
+@contextmanager
 def transcript(*, show: bool = True) -> Iterator[Transcript]:
     """The transcript that is being taken, or a new one."""
     for handler in logger.handlers:

@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 from semalign.data.dataset import Dataset, Item, choose_domains, report_gaps
 from semalign.data.listing import find_images, read_list, wrong_layout
 from semalign.data.splits import draw_split, labels_per_class, read_split, split_name, store_split
-from semalign.errors import SemAlignError
+from semalign.errors import SemAlignError, unknown
 
 Parts = dict[tuple[str, str], list[Item]]  # by domain, and "train" or "val"
 
@@ -161,3 +161,12 @@ MINI_DOMAIN_NET = ListedBenchmark(
     list_names={"train": "{}_train.txt", "val": "{}_test.txt"},
 )
 BENCHMARKS: dict[str, Benchmark] = {each.name: each for each in (PACS, OFFICE_HOME, DIGITS_DG, MINI_DOMAIN_NET)}
+
+
+def dataset_config(name: str) -> str:
+    """The config file that a short name stands for. A file's own name is returned as it is."""
+    files = {each.key: f"configs/datasets/ssdg_{each.key}.yaml" for each in BENCHMARKS.values()}
+    files["folder"] = "configs/datasets/folder.yaml"
+    if name.lower() not in files and not name.endswith((".yaml", ".yml")):
+        raise unknown("dataset", name, files)
+    return files.get(name.lower(), name)

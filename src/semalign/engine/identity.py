@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 from semalign.config.load import options_of
 from semalign.config.tree import Settings, flatten, frozen
 from semalign.data.dataset import Dataset
-from semalign.files import fingerprint
+from semalign.files import fingerprint, traceable
 from semalign.methods import find_method
 from semalign.models.weights import PAPER_WEIGHTS
 
@@ -59,7 +59,7 @@ def departures(cfg: CfgNode) -> dict[str, Any]:
         return set(value) if key.endswith((".TRANSFORMS", ".STRONG_TRANSFORMS")) else value
 
     return {
-        key: settings[key]
+        key: traceable(settings[key]) if option.is_location else settings[key]
         for key, option in options.items()
         if option.changes_result
         and key not in _COORDINATES

@@ -16,8 +16,7 @@ def learning_rate(options: CfgNode, epoch: int) -> float:
         if options.WARMUP_TYPE == "constant":
             return options.WARMUP_CONS_LR
         return options.LR * epoch / options.WARMUP_EPOCH if epoch else options.WARMUP_MIN_LR
-    if options.WARMUP_EPOCH > 0:  # Dassl steps the schedule on the first epoch after the warm-up
-        epoch -= options.WARMUP_EPOCH - 1
+    epoch -= max(0, options.WARMUP_EPOCH)
     if options.LR_SCHEDULER == "cosine":
         return options.LR * (1 + math.cos(math.pi * epoch / options.MAX_EPOCH)) / 2
     if options.LR_SCHEDULER == "multi_step":

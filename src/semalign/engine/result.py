@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from semalign.engine.evaluation import Scores
 from semalign.engine.identity import departures
 from semalign.engine.runtime import device_name
-from semalign.files import FORMATS
+from semalign.files import FORMATS, traceable
 from semalign.models.weights import weights_name
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ def describe_result(
         },
         "skipped": dataset.skipped,
         "backbone": cfg.MODEL.BACKBONE.NAME,
-        "weights": weights_name(cfg),
-        "text_encoder": settings.TEXT_ENCODER if uses_text else None,
+        "weights": traceable(weights_name(cfg)),
+        "text_encoder": traceable(settings.TEXT_ENCODER) if uses_text else None,
         "precision": cfg.TRAIN.PRECISION,
         "compiled": cfg.TRAIN.COMPILE,
         "departures": departures(cfg),

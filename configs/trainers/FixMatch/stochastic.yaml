@@ -1,0 +1,4 @@
+# Table 2's "Baseline + SC".
+TRAINER:
+  SSDGFIXMATCH:
+    CLASSIFIER: stochastic

@@ -1,0 +1,6 @@
+# The whole of StyleMatch, as --trainer StyleMatch alone runs it.
+TRAINER:
+  STYLEMATCH:
+    CLASSIFIER: stochastic
+    APPLY_AUG: True
+    APPLY_STY: True

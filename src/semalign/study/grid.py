@@ -1,0 +1,191 @@
+"""From a sweep's YAML file to its runs. docs/reproducing.md describes the file."""
+
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from semalign import limits
+from semalign.config.option import Option
+from semalign.config.tree import Settings, find_config, flatten, read_settings
+from semalign.data.benchmarks import BENCHMARKS, dataset_config
+from semalign.errors import SemAlignError, unknown
+from semalign.files import read_yaml
+
+T = TypeVar("T")
+
+_LISTS = {
+    "datasets": Option((), "benchmarks' keys, or dataset config files"),
+    "labels_per_class": Option((), "for each source domain", item=int, minimum=1),
+    "targets": Option((), "empty is every domain of a benchmark"),
+    "seeds": Option((1,), "each decides a split", item=int, minimum=0),
+}
+_ROW_KEYS = ("trainer", "label", "config", "settings")
+_COORDINATES = {
+    "SEED": "seeds",
+    "DATASET.TARGET_DOMAINS": "targets",
+    "TRAINER.NAME": "trainers",
+    "OUTPUT_DIR": "output-dir",
+}
+_BUDGET = "DATASET.NUM_LABELED"
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path  # below the sweep's own
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Row:
+    """A trainer with settings of its own."""
+
+    trainer: str
+    label: str
+    config: Settings
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Grid:
+    trainers: list[Row]
+    datasets: Sequence[str]
+    labels_per_class: Sequence[int]
+    targets: Sequence[str]
+    seeds: Sequence[int]
+    settings: Settings
+    varied: dict[str, list[Any]]
+
+    def narrowed(self, **wanted: Sequence[Any] | None) -> "Grid":
+        """With only the wanted trainers, datasets, labels_per_class, targets and seeds."""
+        datasets = _keep("dataset", self.datasets, wanted.get("datasets"))
+        domains = self.targets or [domain for name in datasets for domain in _domains(_dataset_settings(name))]
+        return replace(
+            self,
+            trainers=_keep("trainer", self.trainers, wanted.get("trainers"), lambda row: row.label or row.trainer),
+            datasets=datasets,
+            labels_per_class=_keep("label budget", self.labels_per_class, wanted.get("labels_per_class")),
+            targets=_keep("target", list(dict.fromkeys(domains)), wanted.get("targets")),
+            seeds=_keep("seed", self.seeds, wanted.get("seeds")),
+        )
+
+    def runs(self, overrides: Settings) -> list[Run]:
+        """Seed by seed, so that a sweep which is cut short leaves whole seeds."""
+        _refuse_coordinates(overrides, "the command line")
+        varied = {key: values for key, values in self.varied.items() if key not in overrides}
+        cells = list(self._cells(overrides))
+        count = len(self.seeds) * len(cells) * len(self.trainers) * math.prod(map(len, varied.values()))
+        if not 0 < count <= limits.SWEEP_RUNS:
+            raise SemAlignError(f"The sweep has {count:,} runs; it must have from 1 to {limits.SWEEP_RUNS:,}.")
+        points = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
+        runs: dict[str, Run] = {}
+        for seed, (name, dataset, place), row, point in itertools.product(self.seeds, cells, self.trainers, points):
+            settings = dataset | row.config | self.settings | row.settings | place | point | overrides
+            settings |= {"TRAINER.NAME": row.trainer, "SEED": seed} | ({"LABEL": row.label} if row.label else {})
+            variant = [f"{key.rpartition('.')[2]}={value}" for key, value in point.items() if key != _BUDGET]
+            steps = [
+                Path(name).stem,
+                f"nlab{settings.get(_BUDGET, -1)}",
+                ",".join([row.label or row.trainer.rpartition(":")[2], *variant]),
+                "".join(place["DATASET.TARGET_DOMAINS"]) or "no_target",
+                f"seed{seed}",
+            ]
+            run = Run(Path(*map(_as_folder_name, steps)), settings)
+            if runs.setdefault(str(run.folder).casefold(), run) is not run:
+                raise SemAlignError(f"The sweep has {run.folder} twice. Remove one, or give each trainer a `label`.")
+        return list(runs.values())
+
+    def _cells(self, overrides: Settings) -> Iterator[tuple[str, Settings, Settings]]:
+        """Each dataset's name and settings, with each label budget and target."""
+        given = self.settings | overrides
+        budgets = [] if _BUDGET in given or _BUDGET in self.varied else self.labels_per_class
+        sources = Option((), "").parse("DATASET.SOURCE_DOMAINS", given.get("DATASET.SOURCE_DOMAINS", ()))
+        for name in self.datasets:
+            dataset = _dataset_settings(name)
+            domains = _domains(dataset)
+            if budgets and not domains:
+                raise SemAlignError(f"labels_per_class is for the benchmarks. For {name}, put {_BUDGET} under `grid`.")
+            targets = [each for each in domains if each in self.targets or not self.targets]
+            classes = BENCHMARKS[dataset["DATASET.NAME"]].num_classes if domains else 0
+            labels = [{_BUDGET: each * classes * (len(sources) or len(domains) - 1)} for each in budgets]
+            for budget, target in itertools.product(labels or [{}], targets if domains else self.targets or [""]):
+                yield name, dataset, budget | {"DATASET.TARGET_DOMAINS": [target] if target else []}
+
+
+def read_grid(name: str | Path) -> Grid:
+    path = find_config(name)
+    content = read_yaml(path)
+    try:
+        _refuse_other_keys(content, ["trainers", *_LISTS, "settings", "grid"])
+        lists = {key: option.parse(key, content.get(key, option.default)) for key, option in _LISTS.items()}
+        rows = [_read_row(entry) for entry in _as_list(content.get("trainers") or [])]
+        varied = {key: _as_list(values) for key, values in _read_section(content, "grid").items()}
+        for key, values in {"trainers": rows, "datasets": lists["datasets"], "seeds": lists["seeds"], **varied}.items():
+            if not values:
+                raise SemAlignError(f"`{key}` needs at least one entry.")
+        domains = [_domains(_dataset_settings(name)) for name in lists["datasets"]]
+        if all(domains):
+            _keep("target", [domain for each in domains for domain in each], lists["targets"])
+        return Grid(rows, **lists, settings=_read_section(content, "settings"), varied=varied)
+    except SemAlignError as error:
+        raise SemAlignError(f"{path}: {error}") from None
+
+
+def _read_row(entry: Any) -> Row:
+    entry = entry if isinstance(entry, dict) else {"trainer": entry}
+    _refuse_other_keys(entry, _ROW_KEYS)
+    trainer, label, config = (Option("", "").parse(key, entry.get(key, "")) for key in _ROW_KEYS[:3])
+    if not trainer:
+        raise SemAlignError(f"The entry {entry} of `trainers` needs a `trainer`.")
+    return Row(trainer, label, read_settings(config) if config else {}, _read_section(entry, "settings"))
+
+
+def _read_section(content: Mapping[str, Any], name: str) -> Settings:
+    section = content.get(name) or {}
+    if not isinstance(section, dict):
+        raise SemAlignError(f"`{name}` must hold `KEY: value` lines.")
+    _refuse_coordinates(flatten(section), f"`{name}`")
+    return flatten(section)
+
+
+def _refuse_other_keys(content: Mapping[Any, Any], known: Sequence[str]) -> None:
+    for key in content:
+        if key not in known:
+            raise unknown("entry", str(key), known)
+
+
+def _refuse_coordinates(settings: Settings, where: str) -> None:
+    for key, flag in _COORDINATES.items():
+        if key in settings:
+            raise SemAlignError(f"The sweep sets {key} for each run, so {where} cannot. Use --{flag}.")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _dataset_settings(name: str) -> Settings:
+    return read_settings(dataset_config(name))
+
+
+def _domains(dataset: Settings) -> Sequence[str]:
+    """A benchmark's domains; those of any other dataset are not known without its images."""
+    benchmark = BENCHMARKS.get(dataset.get("DATASET.NAME", ""))
+    return benchmark.domains if benchmark else ()
+
+
+def _keep(kind: str, entries: Sequence[T], wanted: Sequence[Any] | None, name_of: Callable[[T], str] = str) -> list[T]:
+    names, wanted = list(dict.fromkeys(map(name_of, entries))), [str(name) for name in wanted or ()]
+    for name in wanted:
+        if name not in names:
+            raise unknown(f"{kind} of this sweep", name, names)
+    return [entry for entry in entries if not wanted or name_of(entry) in wanted]
+
+
+def _as_folder_name(text: str) -> str:
+    name = re.sub(r"[^\w+=,.-]+", "_", text.replace(" + ", "+").replace(", ", " ")).strip("._")
+    return name if 0 < len(name.encode()) <= 120 else name[:24] + hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -1,0 +1,73 @@
+"""Running a sweep on this machine, one process for each run."""
+
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from semalign.log import logger
+from semalign.study.grid import Run
+from semalign.study.sweep import Sweep
+
+_POLL_SECONDS = 0.2
+
+
+def device_slots(runs_per_device: int) -> list[dict[str, str]]:
+    """The environment of each run that may go on at once."""
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = (visible.split(",") if visible else [str(index) for index in range(count)])[:count]
+    devices = [{"CUDA_VISIBLE_DEVICES": gpu.strip()} for gpu in gpus] or [{}]
+    threads = max(1, torch.get_num_threads() // (len(devices) * runs_per_device))
+    return [device | {"OMP_NUM_THREADS": str(threads)} for device in devices] * runs_per_device
+
+
+def run_locally(sweep: Sweep, train_command: Sequence[str], slots: Sequence[dict[str, str]]) -> dict[Path, str]:
+    """Run what is unfinished, and return why each failure failed."""
+    waiting, failures, ended = sweep.unfinished, {}, len(sweep.runs) - len(sweep.unfinished)
+    running: dict[int, tuple[Run, subprocess.Popen[bytes]]] = {}
+    try:
+        while waiting or running:
+            for slot, environment in enumerate(slots):
+                if slot not in running and waiting:
+                    run = waiting.pop(0)
+                    running[slot] = run, _start(sweep, run, train_command, environment)
+            time.sleep(_POLL_SECONDS)
+            for slot, (run, process) in list(running.items()):
+                if process.poll() is not None:
+                    del running[slot]
+                    ended += 1
+                    if process.returncode:
+                        failures[run.folder] = _reason(_console(sweep, run), process.returncode)
+                    outcome = f"FAILED: {failures[run.folder]}" if process.returncode else "finished"
+                    logger.info(f"[{ended}/{len(sweep.runs)}] {run.folder} {outcome}")
+    finally:
+        for _, process in running.values():
+            process.terminate()
+        for _, process in running.values():
+            process.wait()
+    return failures
+
+
+def _console(sweep: Sweep, run: Run) -> Path:
+    return sweep.folder / run.folder / "console.txt"
+
+
+def _start(sweep: Sweep, run: Run, command: Sequence[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    logger.info(f"{'Resuming' if sweep.states[run.folder] == 'started' else 'Starting'} {run.folder}")
+    (sweep.folder / run.folder).mkdir(parents=True, exist_ok=True)
+    with _console(sweep, run).open("wb") as console:
+        return subprocess.Popen(
+            [*command, *sweep.arguments(run)], env=os.environ | environment, stdout=console, stderr=subprocess.STDOUT
+        )
+
+
+def _reason(console: Path, status: int) -> str:
+    if status < 0:
+        return f"killed by signal {-status}"
+    lines = console.read_text(encoding="utf-8", errors="replace").strip().splitlines() or [f"exit status {status}"]
+    start = next((number for number, line in enumerate(lines) if line.startswith("Error: ")), -1)
+    return " ".join(lines[start:]).removeprefix("Error: ")

@@ -1,0 +1,61 @@
+"""Run a grid of trainings. The same command skips the finished runs and resumes the broken ones."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from semalign.cli import Parser, add_engine_flag, positive, run_command
+from semalign.errors import SemAlignError
+from semalign.log import logger
+from semalign.study.grid import read_grid
+
+TRAIN_COMMAND = (sys.executable, "-m", "semalign.tools", "train")
+_AXES = ("trainers", "datasets", "labels_per_class", "targets", "seeds")
+
+
+def slurm_parameter(text: str) -> tuple[str, str | int]:
+    key, value = text.split("=", 1)
+    return key.replace("-", "_"), int(value) if value.isdecimal() else value
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument("sweep", help="such as configs/sweeps/table1.yaml")
+    parser.add_argument("--root", help="folder of the datasets")
+    parser.add_argument("--output-dir", type=Path, help="default: output/<the sweep's name>")
+    for axis in _AXES:
+        kind = int if axis in ("labels_per_class", "seeds") else str
+        parser.add_argument(f"--{axis.replace('_', '-')}", nargs="+", type=kind, help="run only these")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs; needs no images")
+    parser.add_argument("--launcher", choices=["local", "slurm"], default="local")
+    parser.add_argument("--runs-per-device", type=positive, default=1, help="at once on each GPU, or on the CPU")
+    parser.add_argument("--slurm", nargs="+", type=slurm_parameter, default=[], metavar="NAME=VALUE", help="submitit's")
+    add_engine_flag(parser)
+    args, pairs = parser.parse_with_pairs(argv)
+    if args.slurm and args.launcher != "slurm":
+        raise SemAlignError("--slurm goes with --launcher slurm.")
+
+    grid = read_grid(args.sweep).narrowed(**{axis: getattr(args, axis) for axis in _AXES})
+    runs = grid.runs(({"DATASET.ROOT": args.root} if args.root else {}) | pairs)
+    from semalign.study import local, slurm  # torch is slow to import; --help should not wait
+    from semalign.study.sweep import Sweep
+    from semalign.tools import train
+
+    sweep = Sweep(runs, args.output_dir or Path("output", Path(args.sweep).stem), args.engine)
+    if args.dry_run:
+        print(*(f"{state:8} {folder}" for folder, state in sweep.states.items()), f"{len(runs)} runs", sep="\n")
+        return
+    logger.info(f"{len(runs)} runs, of which {len(runs) - len(sweep.unfinished)} are finished already")
+    sweep.record_plan()
+    if args.launcher == "slurm" and sweep.unfinished:
+        failures = slurm.run_on_slurm(sweep, train.main, dict(args.slurm))
+    else:
+        failures = local.run_locally(sweep, TRAIN_COMMAND, local.device_slots(args.runs_per_device))
+    if failures:
+        listing = "".join(f"\n  {folder}: {reason}" for folder, reason in failures.items())
+        raise SemAlignError(f"{len(failures)} of {len(runs)} runs failed; the same command tries them again.{listing}")
+    logger.info(f"All runs are finished. Next: semalign report {sweep.folder}")
+
+
+if __name__ == "__main__":
+    run_command(main)
