@@ -1,0 +1,178 @@
+"""The paper's tables, from columns of results."""
+
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from semalign import escaping
+from semalign.data.benchmarks import BENCHMARKS
+from semalign.study import paper
+from semalign.study.results import Column, Result, is_protocol, short_key
+from semalign.study.summary import BASELINE, CONFIDENCE, Summary, summarize
+
+_NOTHING = "–"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+
+    def render(self, style: str) -> str:
+        body = escaping.table(self.header, self.rows, style)
+        if style == "latex":
+            notes = "".join(f"\n\\par {escaping.for_latex(note)}" for note in self.notes)
+            return (
+                f"\\begin{{table}}[!htp]\n\\centering\\small\n\\caption{{{escaping.for_latex(self.title)}}}\n{body}\n"
+                f"\\par\\medskip\\raggedright\\footnotesize{notes}\n\\end{{table}}"
+            )
+        if style == "markdown":
+            title, *notes = map(escaping.for_markdown, [self.title, *self.notes])
+            return "\n\n".join([f"**{title}**", body, *notes])
+        title, *notes = map(escaping.for_terminal, [self.title, *self.notes])
+        return "\n".join([title, body, *notes])
+
+
+def main_tables(columns: Sequence[Column]) -> Iterator[Table]:
+    """For each label budget: the accuracies, the gap to the paper, and the gain over the baseline."""
+    budgets = {column.budget: column.results[0].labels_per_class for column in columns}
+    for budget in sorted(budgets, key=budgets.__getitem__):
+        group = [column for column in columns if column.budget == budget]
+        spans = {column.title: [column] for column in group}
+        if len({column.dataset for column in group}) == len(group) > 1:
+            spans["Average"] = group
+        summaries = {row: [summarize(row, span) for span in spans.values()] for row in _rows_of(group)}
+        header = ["Method", *(name + (_marks(span[0]) if len(span) == 1 else "") for name, span in spans.items())]
+        contents: list[tuple[str, Callable[[Summary], str], list[str]]] = [
+            ("Target accuracy (%)", _accuracy, _notes(group)),
+            ("The paper's accuracy (our gap to it)", _gap, []),
+            (f"Paired difference from {BASELINE} [{CONFIDENCE:.0%} interval over seeds]", _difference, []),
+        ]
+        for title, show, notes in contents:
+            rows = [[row + "†" * bool(_own_settings(row, group)), *map(show, each)] for row, each in summaries.items()]
+            if rows := [row for row in rows if set(row[1:]) != {_NOTHING}]:
+                yield Table(f"{title}, {budget}", header, rows, notes)
+
+
+def target_table(column: Column) -> Table:
+    rows = [
+        [row, *(_accuracy(summarize(row, [column], [target])) for target in column.targets)]
+        for row in _rows_of([column])
+    ]
+    return Table(f"Each target: {column.title}, {column.budget}", ["Method", *column.targets], rows)
+
+
+def seed_table(column: Column) -> Table:
+    rows = [
+        [row, str(seed), *(f"{runs[t, seed].accuracy:.1f}" if (t, seed) in runs else _NOTHING for t in column.targets)]
+        for row, runs in ((row, column.rows[row]) for row in _rows_of([column]))
+        for seed in column.seeds
+    ]
+    return Table(f"Each run: {column.title}, {column.budget}", ["Method", "Seed", *column.targets], rows)
+
+
+def time_table(column: Column) -> Table:
+    """Table 3. An epoch's length depends on the target, so an overhead compares like runs only."""
+    baseline, printed, rows = column.rows.get(BASELINE, {}), paper.EPOCH_SECONDS, []
+    for row in _rows_of([column]):
+        runs = column.rows[row]
+        ratios = [
+            run.epoch_seconds / baseline[place].epoch_seconds
+            for place, run in runs.items()
+            if place in baseline and baseline[place].device == run.device
+        ]
+        seconds = statistics.fmean(run.epoch_seconds for run in runs.values())
+        overhead = f"{statistics.fmean(ratios) - 1:+.0%}" if ratios else _NOTHING
+        papers = f"{printed[row] / printed[BASELINE] - 1:+.0%}" if row in printed else _NOTHING
+        rows.append([row, f"{seconds:.1f}", overhead, papers])
+    header = ["Method", "Seconds an epoch", f"Over {BASELINE}", "In the paper"]
+    devices = "; ".join(sorted({result.device for result in column.results}))
+    return Table(f"Time: {column.title}, {column.budget}", header, rows, [f"Measured on: {devices}."])
+
+
+def as_csv(columns: Sequence[Column], *, per_target: bool, per_seed: bool) -> str:
+    """One row for each cell, with plain numbers."""
+    figures = ["mean", "deviation", "seeds", "planned_seeds", "paper", "gap", "difference", "margin"]
+    header = ["method", "dataset", "num_labeled", "target", "seed", *figures]
+    rows: list[list[object]] = []
+    for column in columns:
+        for row in _rows_of([column]):
+            runs, start = column.rows[row], [row, column.dataset, column.num_labeled]
+            first = next(iter(runs.values()))
+            origin = "generated" if any(run.is_generated for run in runs.values()) else "found"
+            seconds = round(statistics.fmean(run.epoch_seconds for run in runs.values()), 2)
+            end = [first.settings["TRAIN.PRECISION"], origin, "; ".join(_departures(first, lambda _: True)), seconds]
+            for targets in [[], *([target] for target in column.targets if per_target)]:
+                summary = summarize(row, [column], targets)
+                values = [value if (value := getattr(summary, name)) is None else round(value, 3) for name in figures]
+                rows.append([*start, " ".join(targets or column.targets), "all", *values, *end])
+            for place in sorted(runs) if per_seed else []:
+                rows.append([*start, *place, round(runs[place].accuracy, 3), *[None] * (len(figures) - 1), *end])
+    return escaping.as_csv([*header, "precision", "splits", "departures", "epoch_seconds"], rows)
+
+
+def _rows_of(columns: Iterable[Column]) -> list[str]:
+    return sorted({row for column in columns for row in column.rows}, key=paper.place_of)
+
+
+def _accuracy(summary: Summary) -> str:
+    text = _NOTHING if summary.mean is None else f"{summary.mean:.1f}"
+    text += "" if summary.deviation is None else f" ± {summary.deviation:.1f}"
+    return text + f" ({summary.seeds}/{summary.planned_seeds})" * (summary.seeds < summary.planned_seeds)
+
+
+def _gap(summary: Summary) -> str:
+    return _NOTHING if summary.gap is None else f"{summary.paper:.1f} ({summary.gap:+.1f})"
+
+
+def _difference(summary: Summary) -> str:
+    if summary.difference is None:
+        return _NOTHING
+    middle, margin = summary.difference, summary.margin
+    return f"{middle:+.1f}" + ("" if margin is None else f" [{middle - margin:+.1f}, {middle + margin:+.1f}]")
+
+
+def _departures(result: Result, is_wanted: Callable[[str], bool]) -> list[str]:
+    settings = result.settings.items()
+    return [f"{short_key(key)} {value}" for key, value in settings if is_wanted(key) and key != "TRAIN.PRECISION"]
+
+
+def _own_settings(row: str, columns: Iterable[Column]) -> list[str]:
+    runs = [run for column in columns for run in column.rows.get(row, {}).values()]
+    return sorted({text for run in runs for text in _departures(run, lambda key: not is_protocol(key))})
+
+
+def _protocol_departures(column: Column) -> list[str]:
+    found = _departures(column.results[0], is_protocol)
+    benchmark = BENCHMARKS.get(column.dataset)
+    if benchmark and set(column.targets) != set(benchmark.domains):
+        found.append(f"only {', '.join(column.targets)} as target")
+    return found
+
+
+def _marks(column: Column) -> str:
+    return "†" * bool(_protocol_departures(column)) + "‡" * any(result.is_generated for result in column.results)
+
+
+def _notes(columns: Sequence[Column]) -> list[str]:
+    def by_column(text_of: Callable[[Column], str]) -> str:
+        texts = {column.title: text_of(column) for column in columns}
+        if len(set(texts.values())) == 1:
+            return text_of(columns[0])
+        return "; ".join(f"{title}: {text}" for title, text in texts.items() if text)
+
+    notes = [
+        "Mean ± standard deviation, over seeds, of each seed's mean across targets. "
+        f"Seeds: {by_column(lambda column: ', '.join(map(str, column.seeds)))}. "
+        f"Precision: {by_column(lambda column: column.results[0].settings['TRAIN.PRECISION'])}."
+    ]
+    if any(len(column.seed_means(row)) < len(column.seeds) for column in columns for row in _rows_of(columns)):
+        notes.append("(m/n): only m of n seeds have finished on every target; the others are not counted.")
+    if protocol := by_column(lambda column: ", ".join(_protocol_departures(column))):
+        notes.append(f"† Not at the paper's settings: {protocol}.")
+    notes += [f"† {row}: {', '.join(own)}." for row in _rows_of(columns) if (own := _own_settings(row, columns))]
+    if any("‡" in _marks(column) for column in columns):
+        notes.append("‡ On generated splits, which may differ from the published ones.")
+    return notes
