@@ -11,10 +11,11 @@ lint: .venv/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-demo: .venv/installed-figures
+demo: .venv/installed-demo
 	$(BIN)/semalign demo --output-dir output/demo
 
+.venv/installed-test: EXTRAS := [test]
 .venv/installed-%: setup.py requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --editable ".$(EXTRAS)"
 	touch $@

@@ -9,7 +9,6 @@ EXTRAS = {
     "dassl": ["wilds", "pandas", "six", "ftfy", "regex"],
     "slurm": ["submitit>=1.5"],
     "onnx": ["onnx>=1.17", "onnxscript>=0.2", "onnxruntime>=1.20"],
-    "figures": ["grad-cam>=1.5.4"],
 }
 EXTRAS["test"] = [
     *(package for extra in EXTRAS.values() for package in extra),

@@ -68,7 +68,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         plugin.run_dassls_own(name, layers, model_dir=model_dir, epoch=args.load_epoch, only_build=args.no_train)
         return
     if model_dir:
-        layers.insert(0, RunFolder(model_dir).shared_settings())
+        stored = RunFolder(model_dir).settings()
+        layers.insert(0, {key: value for key, value in stored.items() if not key.startswith("TRAINER.")})
     cfg = plugin.config_under_dassl(layers) if plugin else build_config(*layers)
     if not model_dir:
         (plugin.train_ours if plugin else builtin.train)(cfg, only_build=args.no_train)

@@ -34,8 +34,9 @@ class Transcript(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if self._show:
-            tqdm.write(_line(record), file=sys.stdout)
-            sys.stdout.flush()
+            stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout  # stdout may be a table
+            tqdm.write(_line(record), file=stream)
+            stream.flush()
         self._held.append(_line(record))
         self._drain()
 

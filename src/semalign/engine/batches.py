@@ -41,7 +41,7 @@ class Batches:
             if (share := batch_size // self._groups) < least:
                 raise SemAlignError(
                     f"A batch of {batch_size} is too small to share among {self._groups} groups. "
-                    f"Raise its BATCH_SIZE to {least * self._groups}, or pool them: DATALOADER.TRAIN_X.SAMPLER RandomSampler."
+                    f"Raise its BATCH_SIZE to {least * self._groups}, or set DATALOADER.TRAIN_X.SAMPLER RandomSampler."
                 )
             if batch_size % self._groups:
                 logger.info(f"A batch of {batch_size} does not divide by {self._groups}; each domain gives {share}.")

@@ -52,7 +52,7 @@ def departures(cfg: CfgNode) -> dict[str, Any]:
     options, settings = options_of(find_method(cfg.TRAINER.NAME)), flatten(cfg)
     paper = {key: option.default for key, option in options.items()}
     paper |= {key: cfg.OPTIM.MAX_EPOCH for key in options if key.endswith("_OPTIM.MAX_EPOCH")}
-    if cfg.MODEL.BACKBONE.WEIGHTS == PAPER_WEIGHTS.get(cfg.MODEL.BACKBONE.NAME):
+    if PAPER_WEIGHTS.get(cfg.MODEL.BACKBONE.NAME) == cfg.MODEL.BACKBONE.WEIGHTS:
         settings["MODEL.BACKBONE.WEIGHTS"] = ""
 
     def comparable(key: str, value: Any) -> Any:

@@ -9,6 +9,7 @@ from semalign.engine.evaluation import Scores
 from semalign.engine.identity import departures
 from semalign.engine.runtime import device_name
 from semalign.files import FORMATS, traceable
+from semalign.models.prototypes import reads_text
 from semalign.models.weights import weights_name
 
 if TYPE_CHECKING:
@@ -19,7 +20,6 @@ def describe_result(
     run: "Training", scores: Scores | None, val_scores: Scores | None, evaluated_on: str
 ) -> dict[str, Any]:
     cfg, dataset, settings = run.cfg, run.dataset, run.method.settings
-    uses_text = settings.get("PROTOTYPES") in ("text", "shuffled") and run.method.prototypes is not None
     split = dataset.split
     return {
         "format": FORMATS["result"],
@@ -47,7 +47,7 @@ def describe_result(
         "skipped": dataset.skipped,
         "backbone": cfg.MODEL.BACKBONE.NAME,
         "weights": traceable(weights_name(cfg)),
-        "text_encoder": traceable(settings.TEXT_ENCODER) if uses_text else None,
+        "text_encoder": traceable(settings.TEXT_ENCODER) if reads_text(settings) else None,
         "precision": cfg.TRAIN.PRECISION,
         "compiled": cfg.TRAIN.COMPILE,
         "departures": departures(cfg),

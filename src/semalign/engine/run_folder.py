@@ -71,11 +71,11 @@ class RunFolder:
         plain = {key: list(value) if isinstance(value, tuple) else value for key, value in settings.items()}
         write_text(self.config, yaml.safe_dump(nest(plain), default_flow_style=None, allow_unicode=True))
 
-    def shared_settings(self) -> Settings:
-        """The run's config without the trainer's part: all that reading its data again needs."""
+    def settings(self) -> Settings:
         if self.stored_identity() is None:
             raise SemAlignError(f"{self.path} is not a run folder. Name the --output-dir of a run.")
-        return {key: value for key, value in flatten(read_yaml(self.config)).items() if not key.startswith("TRAINER.")}
+        stored = flatten(read_yaml(self.config))
+        return {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
 
 
 def read_result(path: Path) -> dict[str, Any]:

@@ -146,11 +146,13 @@ class Training:
 
     def _introduce(self) -> None:
         cfg, dataset, split = self.cfg, self.dataset, self.dataset.split
+        device = runtime.device_name(self.device)
         logger.info(
             f"{self.method.title} on {cfg.DATASET.NAME}: {', '.join(dataset.sources)} -> "
             f"{', '.join(dataset.targets) or 'no target'}, {len(dataset.class_names)} classes, seed {cfg.SEED}\n"
-            f"Split: {len(split.labeled):,} labeled, {len(split.unlabeled):,} unlabeled ({split.origin}, {split.digest[:12]})\n"
-            f"Engine: {self.engine}, {cfg.TRAIN.PRECISION} on {runtime.device_name(self.device)}; {self.total_steps:,} steps"
+            f"Split: {len(split.labeled):,} labeled, {len(split.unlabeled):,} unlabeled "
+            f"({split.origin}, {split.digest[:12]})\n"
+            f"Engine: {self.engine}, {cfg.TRAIN.PRECISION} on {device}; {self.total_steps:,} steps"
         )
         if changed := departures(cfg):
             logger.info(f"Not at the paper's settings: {some(changed, 12)}")

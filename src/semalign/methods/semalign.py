@@ -14,7 +14,7 @@ from semalign.methods.base import Method, classifier_option
 from semalign.methods.step import Batch, PseudoLabels, Step
 from semalign.models.backbone import Backbone
 from semalign.models.prompts import TEMPLATES
-from semalign.models.prototypes import Prototypes, initial_prototypes
+from semalign.models.prototypes import Prototypes, has_prototypes, initial_prototypes
 
 
 class SemAlign(Method):
@@ -54,7 +54,7 @@ class SemAlign(Method):
         self.prototypes: Prototypes | None = None
         if settings.APPLY_EXTRA_AUG:
             self.restyle = Restyle(settings.EXTRA_AUG_PROB, settings.BANK_SIZE, cfg.INPUT.SIZE)
-        if settings.APPLY_SA or settings.APPLY_CON or settings.APPLY_ORTH:
+        if has_prototypes(settings):
             embeddings = initial_prototypes(class_names, backbone.width, settings, cfg.SEED)
             alpha = settings.RFR_ALPHA if settings.APPLY_ORTH else 1
             self.prototypes = Prototypes(embeddings, backbone.width, alpha=alpha, reduction=settings.RFR_REDUCTION)

@@ -54,8 +54,8 @@ class Backbone(nn.Module):
         super().__init__()
         self.spec = spec
         self.network = network or create_network(spec.name, spec.size)
-        self.register_buffer("mean", 255 * torch.tensor(spec.mean).float().view(3, 1, 1), persistent=False)
-        self.register_buffer("std", 255 * torch.tensor(spec.std).float().view(3, 1, 1), persistent=False)
+        self.register_buffer("mean", 255.0 * torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", 255.0 * torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         self.width = self._measure_width()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._dtype: torch.dtype | None = None
@@ -67,8 +67,11 @@ class Backbone(nn.Module):
         if compile:
             self._training_pass = torch.compile(self.network.__call__, dynamic=False)
 
+    def standardize(self, pixels: Tensor) -> Tensor:
+        return (pixels - self.mean) / self.std
+
     def forward(self, pixels: Tensor) -> Tensor:
-        images = (pixels - self.mean) / self.std
+        images = self.standardize(pixels)
         if not self.training:
             return self.network(images)
         with torch.autocast(images.device.type, self._dtype, enabled=self._dtype is not None):

@@ -12,6 +12,14 @@ from semalign.models.prompts import class_prompts
 from semalign.models.text import class_embeddings
 
 
+def has_prototypes(options: CfgNode) -> bool:
+    return any(options.get(switch) for switch in ("APPLY_SA", "APPLY_CON", "APPLY_ORTH"))
+
+
+def reads_text(options: CfgNode | None) -> bool:
+    return options is not None and has_prototypes(options) and options.get("PROTOTYPES") in ("text", "shuffled")
+
+
 def initial_prototypes(class_names: Sequence[str], width: int, options: CfgNode, seed: int) -> Tensor:
     """The text embeddings, or one of two controls that take the language away."""
     classes, generator = len(class_names), torch.Generator().manual_seed(seed)

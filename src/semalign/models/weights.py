@@ -63,7 +63,7 @@ def _read(weights: str) -> dict[str, Tensor]:
         return load_file(hf_hub_download(weights, "model.safetensors"))
     except Exception as error:  # the hub's errors differ between its versions
         raise SemAlignError(
-            f"The weights {weights} are neither a local file nor to be had from Hugging Face ({type(error).__name__}).\n"
+            f"The weights {weights} are no local file, and Hugging Face did not give them ({type(error).__name__}).\n"
             "Check the name and the network, or set MODEL.BACKBONE.WEIGHTS to a local copy."
         ) from None
 

@@ -1,0 +1,68 @@
+"""The Python interface: `semalign.train` and `semalign.load`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from semalign.config.load import build_config
+from semalign.config.tree import flatten, read_settings
+from semalign.data.benchmarks import dataset_config
+from semalign.engine import builtin
+from semalign.engine.checkpoint import load_classifier
+from semalign.engine.run_folder import RunFolder, read_result
+from semalign.engine.runtime import choose_device
+from semalign.export import read_safetensors
+from semalign.log import logger, transcript
+from semalign.model import Model
+
+
+def train(
+    root: str | Path,
+    output_dir: str | Path,
+    *,
+    trainer: str | None = None,
+    dataset: str | Path = "folder",
+    source_domains: Sequence[str] | None = None,
+    target_domains: Sequence[str] | None = None,
+    seed: int | None = None,
+    config_file: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Model:
+    """Train as `semalign train --engine builtin` does, and return the model. The same call resumes a broken run.
+
+    `dataset` is "folder", a benchmark such as "pacs", or a dataset's config file. `settings` takes any config
+    key, as in `{"OPTIM.MAX_EPOCH": 5}`. What is left out follows the paper. Bad input raises `SemAlignError`.
+    """
+    arguments = {
+        "DATASET.ROOT": root,
+        "OUTPUT_DIR": output_dir,
+        "TRAINER.NAME": trainer,
+        "DATASET.SOURCE_DOMAINS": source_domains,
+        "DATASET.TARGET_DOMAINS": target_domains,
+        "SEED": seed,
+    }
+    with transcript():
+        cfg = build_config(
+            read_settings(dataset_config(str(dataset))),
+            read_settings(config_file) if config_file else {},
+            {key: value for key, value in arguments.items() if value is not None},
+            flatten(settings or {}),
+        )
+        builtin.train(cfg)
+    return load(cfg.OUTPUT_DIR, use_cuda=cfg.USE_CUDA)
+
+
+def load(run: str | Path, *, epoch: int | None = None, use_cuda: bool = True) -> Model:
+    """The model of a run folder, or of an exported `.safetensors` file. Nothing else is needed, and no code is run.
+
+    `epoch` chooses a checkpoint that TRAIN.CHECKPOINT_FREQ has kept.
+    """
+    folder, device = RunFolder(run), choose_device(use_cuda)
+    if folder.path.suffix == ".safetensors" and not folder.path.is_dir():
+        return Model(read_safetensors(folder.path).to(device))
+    classifier = load_classifier(folder.path, epoch).to(device)
+    if epoch is not None:
+        return Model(classifier)
+    if not folder.result.exists():
+        logger.warning(f"{folder.path} has no result, so its training may not have finished.")
+    return Model(classifier, read_result(folder.result) if folder.result.exists() else None)

@@ -1,0 +1,45 @@
+"""What the figures compute from a model."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from semalign.models.classifier import Classifier
+
+
+def fisher_ratio(features: Tensor, labels: Tensor) -> float:
+    """The trace of the between-class scatter over that of the within-class scatter."""
+    features = features.double()
+    members = F.one_hot(labels.unique(return_inverse=True)[1]).double()
+    class_means = members @ (members.T @ features / members.sum(0)[:, None])
+    return float((class_means - features.mean(0)).square().sum() / (features - class_means).square().sum())
+
+
+def grad_cam(classifier: Classifier, pixels: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Grad-CAM (Selvaraju et al., 2017) from 0 to 1, and the predicted classes that it explains.
+
+    None for a backbone that has neither a last feature map nor a grid of tokens.
+    """
+    backbone = classifier.backbone
+    network, captured = backbone.network, []
+    grid = getattr(getattr(network, "patch_embed", None), "grid_size", None)
+    is_vit = grid is not None and hasattr(network, "blocks")
+    # A class token's output ignores the last block's other outputs, so a ViT is read before that block.
+    hooks = [network.blocks[-1].register_forward_pre_hook(lambda _, x: captured.append(x[0]))] if is_vit else []
+    with torch.enable_grad():
+        last = network.forward_features(backbone.standardize(pixels).requires_grad_())
+        logits = classifier.logits_of(network.forward_head(last))
+        maps = captured[0] if is_vit else last
+        (gradients,) = torch.autograd.grad(logits.amax(1).sum(), maps)
+    for hook in hooks:
+        hook.remove()
+    both = torch.stack([maps.detach(), gradients])
+    if is_vit and grid and maps.ndim == 3 and maps.shape[1] >= grid[0] * grid[1]:
+        both = both[:, :, -grid[0] * grid[1] :].unflatten(2, grid).movedim(-1, 2)
+    elif maps.ndim != 4:
+        return None
+    elif getattr(network, "output_fmt", "NCHW") == "NHWC":
+        both = both.movedim(-1, 2)
+    heat = (both[0] * both[1].mean((2, 3), keepdim=True)).sum(1, keepdim=True).relu()
+    heat = F.interpolate(heat, pixels.shape[2:], mode="bilinear")[:, 0]
+    return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12), logits.argmax(1)

@@ -1,0 +1,116 @@
+"""A run's figures as files, and as one HTML page that needs no other file."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from html import escape
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+from matplotlib.figure import Figure
+from PIL import Image
+
+from semalign.escaping import for_terminal
+from semalign.figures import charts, sheets
+from semalign.figures.canvas import as_png
+from semalign.figures.stored_run import StoredRun
+from semalign.files import atomic_file, write_text
+
+_MISTAKES = 24
+_THUMBNAIL = 160
+_SECTIONS = {
+    "curves": (
+        "Training",
+        "Keep rate is the share of unlabeled images with a confident pseudo-label, and EDU the share with a confident "
+        "and right one. The last two panels need the true labels of the unlabeled images.",
+    ),
+    "confusion": ("Confusion matrix", "Each cell counts images."),
+    "tsne": ("Feature space", "t-SNE of the features. A higher Fisher ratio means classes that lie further apart."),
+    "prototypes": ("Class prototypes", "Cosines between the classes' prototypes."),
+    "gradcam": ("Where the model looks", "Grad-CAM for the predicted class, on images that it did not train on."),
+    "augmentations": ("Augmentations", "The last three are SemAlign's own; other methods do not train on them."),
+}
+
+
+def write_page(run: StoredRun, folder: Path) -> Path:
+    figures = {
+        "curves": charts.curves([run]),
+        "confusion": charts.confusion(run),
+        "tsne": charts.feature_space([run]),
+        "prototypes": charts.prototype_similarity(run),
+        "gradcam": sheets.attention(run),
+        "augmentations": sheets.augmentations(run),
+    }
+    sections = [_table(dict(_facts(run)))]
+    for name, png in _write_figures(figures, folder).items():
+        title, explanation = _SECTIONS[name]
+        sections.append(f"<h2>{title}</h2><p>{explanation}</p>{_picture(png, title)}")
+    if run.items:
+        by_class = {name: f"{value:.1f}%" for name, value in run.scores.per_class(run.dataset.class_names).items()}
+        sections.append(f"<h2>Most confident mistakes</h2><div class=cards>{''.join(_mistakes(run)) or 'None.'}</div>")
+        sections.append(f"<h2>Accuracy by class</h2>{_table(by_class)}")
+    headline = f"{run.scores.accuracy:.1f}% on {run.evaluated_on}" if run.items else f"Evaluated on {run.evaluated_on}"
+    template = Template((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
+    page = template.substitute(title=_text(run.name), headline=_text(headline), sections="\n".join(sections))
+    write_text(folder / "index.html", page)
+    return folder / "index.html"
+
+
+def write_comparison(runs: Sequence[StoredRun], folder: Path) -> None:
+    _write_figures({"curves": charts.curves(runs), "tsne": charts.feature_space(runs)}, folder)
+
+
+def _write_figures(figures: dict[str, Figure | None], folder: Path) -> dict[str, bytes]:
+    folder.mkdir(parents=True, exist_ok=True)
+    pngs = {name: as_png(figure) for name, figure in figures.items() if figure}
+    for name, png in pngs.items():
+        with atomic_file(folder / f"{name}.png") as file:
+            file.write(png)
+    return pngs
+
+
+def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
+    cfg, dataset, result = run.cfg, run.dataset, run.result
+    yield "Sources", ", ".join(dataset.sources)
+    yield "Images", f"{len(dataset.split.labeled):,} labeled, {len(dataset.split.unlabeled):,} unlabeled"
+    yield (
+        "Training",
+        f"{len(run.history)} epochs, {cfg.TRAIN.PRECISION}, seed {cfg.SEED}" + ", no result" * (not result),
+    )
+    yield "Backbone", f"{cfg.MODEL.BACKBONE.NAME} at {' × '.join(map(str, cfg.INPUT.SIZE))} px"
+    if result.get("text_encoder"):
+        yield "Text encoder", result["text_encoder"]
+    if result.get("val_accuracy") is not None:
+        yield "Held-out source images", f"{result['val_accuracy']:.1f}% right"
+
+
+def _mistakes(run: StoredRun) -> Iterator[str]:
+    names = run.dataset.class_names
+    confidence, guesses = run.scores.logits.softmax(1).max(1)
+    wrong = [
+        row for row in confidence.argsort(descending=True, stable=True).tolist() if guesses[row] != run.items[row].label
+    ]
+    for row in wrong[:_MISTAKES]:
+        item, buffer = run.items[row], io.BytesIO()
+        image = Image.fromarray(run.load([item])[0].permute(1, 2, 0).cpu().numpy())
+        image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+        image.save(buffer, "PNG")
+        yield (
+            f"<figure>{_picture(buffer.getvalue(), item.path)}<figcaption>{_text(names[item.label])} as "
+            f"<b>{_text(names[guesses[row]])}</b>, {confidence[row]:.0%}<small>{_text(item.path)}</small>"
+            "</figcaption></figure>"
+        )
+
+
+def _table(cells: dict[str, str]) -> str:
+    rows = "".join(f"<tr><th>{_text(name)}</th><td>{_text(value)}</td></tr>" for name, value in cells.items())
+    return f"<table>{rows}</table>"
+
+
+def _picture(png: bytes, description: str) -> str:
+    return f'<img alt="{_text(description)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
+
+
+def _text(text: str) -> str:
+    return escape(for_terminal(text))

@@ -1,0 +1,82 @@
+"""Figures of images."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from semalign.augment import restyle
+from semalign.augment.views import draw_view
+from semalign.data.cache import ImageFiles
+from semalign.data.dataset import Item
+from semalign.figures.canvas import canvas, caption
+from semalign.figures.measures import grad_cam
+from semalign.figures.stored_run import StoredRun
+
+_AUGMENTED = 4
+_EXPLAINED_CLASSES, _EXPLAINED_DOMAINS = 7, 5
+
+
+def augmentations(run: StoredRun) -> Figure:
+    """Fig. 4, on the run's own training images."""
+    cfg, rng = run.cfg, np.random.default_rng(0)
+    items = _from_each_domain(run.dataset.split.labeled, _AUGMENTED)
+    files = ImageFiles(run.dataset.image_dir, [item.path for item in items], cfg.INPUT.SIZE, "stretch", 0)
+    images = torch.from_numpy(files[range(len(items))]).permute(0, 3, 1, 2)
+    views = {
+        "Original": images,
+        "Weak": draw_view(images, cfg.INPUT.TRANSFORMS, cfg.INPUT, rng),
+        "Strong": draw_view(images, run.setting("STRONG_TRANSFORMS"), cfg.INPUT, rng),
+        "Phase only": restyle.phase_only(images),
+        "Amplitude swap": restyle.swap_amplitude(images, images.roll(1, 0)),
+        "Texture reduction": restyle.reduce_texture(images),
+    }
+    figure, axes = canvas(len(items), len(views), 1.6, 1.65)
+    for column, (title, view) in zip(axes.T, views.items(), strict=True):
+        column[0].set_title(title, fontsize=10)
+        for panel, image in zip(column, view, strict=True):
+            _show(panel, image)
+    for panel, item in zip(axes[:, 0], items, strict=True):
+        panel.set_ylabel(caption(item.domain))
+    return figure
+
+
+def attention(run: StoredRun) -> Figure | None:
+    """Fig. 6: a class in each column and a domain in each row. No image is one that the model trained on."""
+    dataset, names = run.dataset, run.dataset.class_names
+    pool = dataset.test + dataset.val
+    cells = {(item.domain, item.label): item for item in random.Random(0).sample(pool, len(pool))}
+    domains = list(dict.fromkeys(item.domain for item in pool))[:_EXPLAINED_DOMAINS]
+    labels = sorted({item.label for item in pool})[:_EXPLAINED_CLASSES]
+    if not domains:
+        return None
+    figure, axes = canvas(len(domains), len(labels), 1.45, 1.65)
+    for domain, row in zip(domains, axes, strict=True):
+        for label, panel in zip(labels, row, strict=True):
+            panel.set(xticks=[], yticks=[], frame_on=False)
+            if item := cells.get((domain, label)):
+                image = run.load([item])
+                if not (explained := grad_cam(run.classifier, image)):
+                    return None
+                (heat,), (guess,) = explained
+                _show(panel, image[0])
+                panel.imshow(heat.cpu(), cmap="turbo", alpha=0.45, vmin=0, vmax=1)
+                wrong = f" as {caption(names[guess], 12)}" * int(guess != label)
+                panel.set_title(caption(names[label], 12) + wrong, fontsize=8, color="crimson" if wrong else "black")
+        row[0].set_ylabel(caption(domain, 14) + "\n(unseen)" * (domain in dataset.targets))
+    return figure
+
+
+def _from_each_domain(items: Sequence[Item], count: int) -> list[Item]:
+    shuffled = random.Random(0).sample(items, len(items))
+    firsts = list({item.domain: item for item in shuffled}.values())
+    return list(dict.fromkeys(firsts + shuffled))[:count]
+
+
+def _show(panel: Any, image: Tensor) -> None:
+    panel.imshow(image.permute(1, 2, 0).cpu())
+    panel.set(xticks=[], yticks=[])

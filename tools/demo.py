@@ -1,0 +1,28 @@
+"""Train SemAlign on handwritten digits in three styles, test it on a fourth, and write the run's page."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from semalign.cli import Parser, run_command
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument("--output-dir", type=Path, default=Path("output/demo"), help="default: output/demo")
+    args, pairs = parser.parse_with_pairs(argv)
+    from semalign import api  # torch is slow to import; --help should not wait
+    from semalign.data.digits import draw_digits
+    from semalign.tools import visualize
+
+    images, run = args.output_dir / "images", args.output_dir / "run"
+    draw_digits(images)
+    model = api.train(images, run, dataset="configs/datasets/demo.yaml", settings=pairs)
+    visualize.main([str(run)])
+    if model.result:
+        print(
+            f"Accuracy on {model.result['evaluated_on']}, a domain it has never seen: {model.result['accuracy']:.1f}%"
+        )
+
+
+if __name__ == "__main__":
+    run_command(main)

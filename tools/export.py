@@ -1,0 +1,29 @@
+"""Write a run's model as one file, with its normalisation and class names inside."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from semalign.cli import Parser, run_command
+from semalign.errors import SemAlignError
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument("run", type=Path, help="a run folder")
+    parser.add_argument("--format", choices=["safetensors", "onnx"], help="default: by --output, else safetensors")
+    parser.add_argument("--output", type=Path, help="default: RUN/model.<format>")
+    args = parser.parse_args(argv)
+    output = args.output or args.run / f"model.{args.format or 'safetensors'}"
+    endings = [f".{args.format}"] if args.format else [".safetensors", ".onnx"]
+    if output.suffix not in endings:
+        raise SemAlignError(f"--output must end in {' or '.join(endings)}, unlike {output}.")
+    from semalign import api, export  # torch is slow to import; --help should not wait
+
+    classifier = api.load(args.run, use_cuda=False).classifier
+    output.parent.mkdir(parents=True, exist_ok=True)
+    (export.write_onnx if output.suffix == ".onnx" else export.write_safetensors)(classifier, output)
+    print(f"Wrote {output}")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,38 @@
+"""Draw the paper's figures for a run, and gather them in one HTML page. Several runs are also compared."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from semalign.cli import Parser, run_command
+from semalign.data.readers import READERS, read_dataset
+from semalign.engine.run_folder import RunFolder
+from semalign.tools.train import import_plugin
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, help="run folders")
+    parser.add_argument("--output-dir", type=Path, help="default: RUN/figures for one run, else figures")
+    parser.add_argument("--root", help="where the images are now, if they have moved")
+    args = parser.parse_args(argv)
+    datasets = {RunFolder(path).settings()["DATASET.NAME"] for path in args.runs}
+    from semalign.figures.page import write_comparison, write_page  # torch is slow to import; --help should not wait
+    from semalign.figures.stored_run import StoredRun
+
+    plugin = None if datasets <= READERS.keys() else import_plugin("dassl")
+    overrides = {"DATASET.ROOT": args.root} if args.root else {}
+    runs = [StoredRun(path, overrides, plugin.read_any_dataset if plugin else read_dataset) for path in args.runs]
+    if len(runs) == 1:
+        print(f"Wrote {write_page(runs[0], args.output_dir or args.runs[0] / 'figures')}")
+        return
+    folder, names = args.output_dir or Path("figures"), Counter(run.name for run in runs)
+    for number, run in enumerate(runs, start=1):
+        run.name += f" (run {number})" * (names[run.name] > 1)
+        print(f"Wrote {write_page(run, folder / f'run{number}')}")
+    write_comparison(runs, folder)
+    print(f"Compared them in {folder / 'curves.png'} and {folder / 'tsne.png'}")
+
+
+if __name__ == "__main__":
+    run_command(main)
