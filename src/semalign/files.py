@@ -101,7 +101,8 @@ def _check_yaml_size(text: str, path: Path) -> None:
             anchor, start = opened.pop()
             anchored[anchor] = values - start
         values += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(opened) > limits.NESTING or values > limits.YAML_VALUES:
+        holds_itself = isinstance(event, yaml.AliasEvent) and event.anchor in dict(opened)
+        if holds_itself or len(opened) > limits.NESTING or values > limits.YAML_VALUES:
             raise SemAlignError(
                 f"{path} is past the limit of {limits.NESTING} levels or {limits.YAML_VALUES:,} values."
             )

@@ -1,6 +1,5 @@
 """Timing any program that logs its steps as Dassl does, ours among them."""
 
-import contextlib
 import os
 import re
 import signal
@@ -47,7 +46,7 @@ def time_command(command: str, warmup: int, steps: int) -> Timing:
     started = time.perf_counter()
     # The trap keeps the shell waiting for the program, so that the program's peak memory reaches us.
     process = subprocess.Popen(
-        f"trap : TERM\n{command}\nexit",
+        f"trap exit TERM\n{command}\nexit",
         shell=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -71,14 +70,20 @@ def time_command(command: str, warmup: int, steps: int) -> Timing:
                 last = elapsed
                 break
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGTERM)
-        said += process.stdout.read().splitlines() if process.stdout else []
-        peak = os.wait4(process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        process.wait()
+        peak = _stop(process)
     if not (first_step and first and last):
         ending = " ".join(filter(None, said[-2:]))
         raise SemAlignError(f"This ended before step {warmup + steps}: {command}\nIt said: {ending}")
     seconds = last.seconds - first.seconds
     data_share = (last.data_seconds - first.data_seconds) / seconds if seconds else 0
     return Timing(seconds / (last.steps - first.steps), data_share, first_step, peak)
+
+
+def _stop(process: subprocess.Popen[str]) -> int:
+    """End the shell and all that it started, and return their peak memory in bytes."""
+    with process:
+        # Again and again: a program that was just starting misses the first signal.
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            os.killpg(process.pid, signal.SIGTERM)
+            time.sleep(0.5)
+    return ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)

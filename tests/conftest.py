@@ -1,0 +1,77 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import CLASS_NAMES, make_folder, make_miniature, train
+
+from semalign.log import transcript
+from semalign.models.adain import AdaIN
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    os.environ["SEMALIGN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # Weights are compared across processes, and the thread count decides the order of sums.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def said(capsys):
+    """Returns what has been printed or logged since it was last called."""
+    with transcript():
+        yield lambda: "".join(capsys.readouterr())
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("SEMALIGN_DATA"):
+        pytest.skip("SEMALIGN_DATA does not name a folder with the real PACS")
+    return Path(os.environ["SEMALIGN_DATA"]).absolute()
+
+
+@pytest.fixture(scope="session")
+def adain_weights(tmp_path_factory):
+    """Random, scaled so that the output depends on the input."""
+    folder = tmp_path_factory.mktemp("weights")
+    torch.manual_seed(0)
+    adain = AdaIN()
+    for layer in adain.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+    torch.save(adain.encoder.state_dict(), folder / "vgg_normalised.pth")
+    torch.save(adain.decoder.state_dict(), folder / "decoder.pth")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory, adain_weights):
+    """Four domains of three classes, shared among tests: not to be changed."""
+    root = make_folder(tmp_path_factory.mktemp("images"))
+    (root / "weights").symlink_to(adain_weights)
+    return root
+
+
+@pytest.fixture
+def own_images(images, tmp_path):
+    """A copy, to change."""
+    return shutil.copytree(images, tmp_path / "images", symlinks=True)
+
+
+@pytest.fixture(scope="session")
+def miniatures(tmp_path_factory, adain_weights):
+    root = tmp_path_factory.mktemp("benchmarks")
+    for key in CLASS_NAMES:
+        make_miniature(root, key)
+    (root / "weights").symlink_to(adain_weights)
+    return root
+
+
+@pytest.fixture(scope="session")
+def trained(images, tmp_path_factory):
+    """A finished SemAlign run that has learnt its classes: not to be changed."""
+    folder = tmp_path_factory.mktemp("trained")
+    train(images, folder, {"OPTIM.MAX_EPOCH": 6, "TRAIN.CHECKPOINT_FREQ": 3})
+    return folder

@@ -1,0 +1,158 @@
+"""Tiny datasets, and ways to run the commands on them."""
+
+import importlib
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from semalign.config.load import build_config
+from semalign.data.benchmarks import BENCHMARKS
+from semalign.engine.checkpoint import read_checkpoint
+from semalign.errors import SemAlignError
+from semalign.log import transcript
+
+REPOSITORY = Path(__file__).parent.parent
+FIXTURES = Path(__file__).parent / "fixtures"
+TRAINERS = ["ERM", "FixMatch", "StyleMatch", "FBCSA", "DGWM", "UPCSC", "SemAlign"]
+COMMAND = [sys.executable, "-m", "semalign.tools"]
+
+HAS_DASSL = importlib.util.find_spec("dassl") is not None
+needs_dassl = pytest.mark.skipif(not HAS_DASSL, reason="no checkout of Dassl.pytorch is on PYTHONPATH")
+ENGINES = ["builtin", pytest.param("dassl", marks=needs_dassl)]
+
+# A step takes milliseconds, and nothing is downloaded.
+TINY = {
+    "DATASET.NAME": "SSDGFolder",
+    "MODEL.BACKBONE.NAME": "test_resnet",
+    "MODEL.BACKBONE.PRETRAINED": False,
+    "INPUT.SIZE": 16,
+    "INPUT.CUTOUT_LEN": 4,
+    "DATALOADER.TRAIN_X.BATCH_SIZE": 12,
+    "OPTIM.MAX_EPOCH": 2,
+    "USE_CUDA": False,
+    "TRAINER.SEMALIGN.PROTOTYPES": "random",
+}
+STUDY = TINY | {"DATASET.TARGET_DOMAINS": "d", "DATASET.NUM_LABELED": 18}
+
+
+def picture(label, rng, side=20):
+    """Noise around a colour that tells the class."""
+    colour = 60 + 130 * (np.arange(3) == label % 3)
+    return Image.fromarray((colour + rng.integers(-50, 50, (side, side, 3))).astype(np.uint8))
+
+
+def save(image, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+
+
+def make_folder(root, domains="abcd", classes=("cat", "dog", "fox"), each=6, unlabeled=0):
+    rng = np.random.default_rng(0)
+    for domain in domains:
+        for label, name in enumerate(classes):
+            for number in range(each):
+                save(picture(label, rng), root / domain / name / f"{number}.png")
+        for number in range(unlabeled):
+            save(picture(number, rng), root / domain / "unlabeled" / f"{number}.png")
+    return root
+
+
+CLASS_NAMES = {
+    "pacs": ["dog", "elephant", "giraffe", "guitar", "horse", "house", "person"],
+    "officehome": (FIXTURES / "layouts/office_home_classes.txt").read_text().split(),
+    "digitsdg": list("0123456789"),
+    "minidomainnet": (FIXTURES / "layouts/mini_domainnet_classes.txt").read_text().split(),
+}
+
+
+def make_miniature(root, key):
+    """A benchmark's real layout and names, with two training images and one more for each domain and class."""
+    benchmark, rng = next(each for each in BENCHMARKS.values() if each.key == key), np.random.default_rng(0)
+    folder, is_listed = root / benchmark.folder, key in ("pacs", "minidomainnet")
+    for domain in benchmark.domains:
+        for part, numbers in [("train", [0, 1]), ("val", [2])]:
+            lines = []
+            for label, name in enumerate(CLASS_NAMES[key]):
+                for number in numbers:
+                    path = (
+                        f"{domain}/{name}/{number:06}.jpg" if is_listed else f"{domain}/{part}/{name}/{number:06}.jpg"
+                    )
+                    save(picture(label, rng), folder / benchmark.image_folder / path)
+                    lines.append(f"{path} {label + (key == 'pacs')}\n")
+            if is_listed:
+                (folder / benchmark.list_folders[0]).mkdir(exist_ok=True)
+                (folder / benchmark.list_folders[0] / benchmark.list_names[part].format(domain)).write_text(
+                    "".join(lines)
+                )
+    return root
+
+
+def pairs(settings):
+    return [str(word) for pair in settings.items() for word in pair]
+
+
+def config(root, changes=None, base=STUDY):
+    return build_config(base, {"DATASET.ROOT": root}, changes or {})
+
+
+def run(tool, *arguments):
+    """A command, in this process."""
+    with transcript():
+        importlib.import_module(f"semalign.tools.{tool}").main([str(word) for word in arguments])
+
+
+def spawn(tool, *arguments, **options):
+    """A command, in a process of its own."""
+    return subprocess.run([*COMMAND, tool, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def train_arguments(root, output, changes=None, *flags, engine="builtin", base=STUDY):
+    words = ["--engine", engine, "--root", root, "--output-dir", output, *flags, *pairs(base | (changes or {}))]
+    return [str(word) for word in words]
+
+
+def train(root, output, *more, **options):
+    """The run's result, if it wrote one."""
+    run("train", *train_arguments(root, output, *more, **options))
+    return json.loads((output / "result.json").read_text()) if (output / "result.json").exists() else None
+
+
+def refusal(action, *arguments, **options):
+    """The message, which must be of a line or two."""
+    with pytest.raises(SemAlignError) as caught:
+        action(*arguments, **options)
+    assert str(caught.value).count("\n") <= 1
+    return str(caught.value)
+
+
+def same_weights(first, second):
+    a, b = (read_checkpoint(folder)["method"] for folder in (first, second))
+    return a.keys() == b.keys() and all(torch.equal(torch.as_tensor(a[key]), torch.as_tensor(b[key])) for key in a)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+_PEERS = {
+    "Dassl.pytorch": "dassl/engine/trainer.py",
+    "ssdg-benchmark": "configs/trainers/StyleMatch/ssdg_pacs_v4.yaml",
+    "FBC-SA": "trainers/FBCSA.py",
+    "DGWM": "trainers/DGWM.py",
+    "UPCSC": "trainers/UPCSC.py",
+}
+
+
+def checkout(name):
+    """An official repository, or a skip."""
+    found = [Path(entry) for entry in sys.path if Path(entry, _PEERS[name]).exists()]
+    if not (found and HAS_DASSL):
+        pytest.skip(f"checkouts of {name} and Dassl.pytorch are not on PYTHONPATH")
+    return found[0]

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import torch
+from support import config, refusal, spawn, train, train_arguments
+
+import semalign
+from semalign.models.weights import build_backbone
+
+PRETRAINED = {"MODEL.BACKBONE.NAME": "resnet18", "MODEL.BACKBONE.PRETRAINED": True}
+
+
+def test_a_hugging_face_resnet_gives_its_own_features(tmp_path):
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    shape = ResNetConfig(depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], layer_type="basic")
+    theirs = ResNetForImageClassification(shape).eval()
+    theirs.save_pretrained(tmp_path)
+    ours = build_backbone(config("", PRETRAINED | {"MODEL.BACKBONE.WEIGHTS": tmp_path})).eval()
+    pixels = 255 * torch.rand(2, 3, 32, 32)
+    expected = theirs.resnet(ours.standardize(pixels)).pooler_output.flatten(1)
+    assert torch.allclose(ours(pixels), expected, rtol=1e-3, atol=1e-3)
+    changes = PRETRAINED | {"MODEL.BACKBONE.WEIGHTS": tmp_path, "MODEL.BACKBONE.NAME": "resnet10t"}
+    assert "do not fit resnet10t" in refusal(build_backbone, config("", changes))
+
+
+def test_without_the_network_the_model_and_the_key_are_named(images, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    ended = spawn("train", *train_arguments(images, tmp_path / "run", PRETRAINED))
+    assert (ended.returncode, len(ended.stderr.splitlines())) == (1, 2)
+    assert "microsoft/resnet-18" in ended.stderr
+    assert "MODEL.BACKBONE.WEIGHTS" in ended.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_misspelt_backbone():
+    assert "Did you mean 'resnet18'?" in refusal(build_backbone, config("", {"MODEL.BACKBONE.NAME": "restnet18"}))
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "mobilenetv3_small_050"])
+@pytest.mark.parametrize("trainer", ["SemAlign", "FBCSA"])
+def test_any_timm_backbone_with_text_of_another_width(images, tmp_path, name, trainer):
+    np.save(tmp_path / "text.npy", np.eye(3, 10))
+    changes = {"MODEL.BACKBONE.NAME": name, "INPUT.SIZE": 32, "TRAIN.MAX_STEPS": 2, "TRAINER.NAME": trainer}
+    changes |= {"TRAINER.SEMALIGN.PROTOTYPES": "text", "TRAINER.SEMALIGN.TEXT_ENCODER": tmp_path / "text.npy"}
+    result = train(images, tmp_path / "run", changes)
+    predictions = semalign.load(tmp_path / "run").predict(images / "d")
+    assert 100 * sum(each.label == each.path.parent.name for each in predictions) / 18 == result["accuracy"]

@@ -1,0 +1,181 @@
+"""Against the real Dassl, and beside ssdg-benchmark."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import (
+    REPOSITORY,
+    STUDY,
+    TINY,
+    TRAINERS,
+    checkout,
+    make_miniature,
+    needs_dassl,
+    pairs,
+    refusal,
+    run,
+    same_weights,
+    train,
+)
+
+from semalign.config.load import build_config
+from semalign.data.readers import read_dataset
+from semalign.data.sampling import DomainSampler
+from semalign.engine.optimization import learning_rate
+
+pytestmark = needs_dassl
+PACS = TINY | {"DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
+
+
+def python(*arguments, path=(), cwd=None):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*path, checkout("Dassl.pytorch")]))}
+    command = [sys.executable, *map(str, arguments)]
+    ended = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd)
+    assert ended.returncode == 0, ended.stdout[-2000:] + ended.stderr[-4000:]
+    return ended.stdout
+
+
+def with_our_plugin(script, folder):
+    """Someone's train.py, with the two additions that docs/dassl.md asks for."""
+    text = script.read_text()
+    text = text.replace("def print_args(", "import semalign.datasets, semalign.trainers\n\n\ndef print_args(", 1)
+    text = text.replace("\n    extend_cfg(cfg)\n", "\n    extend_cfg(cfg)\n    semalign.trainers.extend_cfg(cfg)\n", 1)
+    (folder / "train.py").write_text(text)
+    return folder / "train.py"
+
+
+def dassl_arguments(root, output, trainer, changes=None):
+    settings = PACS | {"INPUT.SIZE": (16, 16), "DATASET.TARGET_DOMAINS": ("photo",)} | (changes or {})
+    flags = ["--root", root, "--output-dir", output, "--trainer", trainer, "--seed", 1]
+    flags += ["--dataset-config-file", REPOSITORY / "configs/datasets/ssdg_pacs.yaml"]
+    return [*flags, "--config-file", REPOSITORY / "configs/trainers/paper.yaml", *pairs(settings)]
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_both_hosts_give_the_same_split_losses_and_weights(images, tmp_path, trainer):
+    ours, dassls = (
+        train(images, tmp_path / each, {"TRAINER.NAME": trainer}, engine=each) for each in ("builtin", "dassl")
+    )
+    assert (ours["split"], ours["accuracy"]) == (dassls["split"], dassls["accuracy"])
+    assert [epoch["loss"] for epoch in ours["history"]] == [epoch["loss"] for epoch in dassls["history"]]
+    assert same_weights(tmp_path / "builtin", tmp_path / "dassl")
+
+
+def test_the_stock_train_py_runs_and_evaluates_semalign(miniatures, tmp_path):
+    script = with_our_plugin(checkout("Dassl.pytorch") / "tools/train.py", tmp_path)
+    python(script, *dassl_arguments(miniatures, tmp_path / "stock", "SemAlign"))
+    result = train(miniatures, tmp_path / "ours", base=PACS)
+    assert same_weights(tmp_path / "stock", tmp_path / "ours")
+    assert (tmp_path / "stock/log.txt").read_text().count("Finish training") == 1
+    flags = ["--eval-only", "--model-dir", tmp_path / "stock"]
+    printed = python(script, *flags, *dassl_arguments(miniatures, tmp_path / "eval", "SemAlign"))
+    assert f"* accuracy: {result['accuracy']:.1f}%" in printed
+
+
+def test_beside_ssdg_benchmark_and_sharing_split_files_both_ways(tmp_path):
+    peer, root = checkout("ssdg-benchmark"), make_miniature(tmp_path / "data", "pacs")
+    script = with_our_plugin(peer / "train.py", tmp_path)
+    sources = {"DATASET.SOURCE_DOMAINS": ("art_painting", "cartoon", "sketch")}
+    python(script, *dassl_arguments(root, tmp_path / "beside", "SemAlign", sources), path=[peer])
+    train(root, tmp_path / "ours", base=PACS)
+    assert same_weights(tmp_path / "beside", tmp_path / "ours")
+
+    weights = "from trainers.adain.net import *; import torch; torch.save(vgg.state_dict(), 'vgg.pth')"
+    python("-c", f"{weights}; torch.save(decoder.state_dict(), 'decoder.pth')", path=[peer], cwd=tmp_path)
+    theirs = sources | {"MODEL.BACKBONE.NAME": "resnet18", "OPTIM.MAX_EPOCH": 1, "DATALOADER.NUM_WORKERS": 0}
+    theirs |= {"TRAINER.STYLEMATCH.ADAIN_VGG": "vgg.pth", "TRAINER.STYLEMATCH.ADAIN_DECODER": "decoder.pth"}
+
+    def their_fixmatch(program, seed):
+        arguments = dassl_arguments(root, tmp_path / f"theirs{seed}", "StyleMatch", theirs | {"SEED": seed})
+        arguments[arguments.index("--config-file") + 1] = peer / "configs/trainers/StyleMatch/ssdg_pacs_v4.yaml"
+        ours_alone = arguments.index("TRAINER.SEMALIGN.PROTOTYPES")
+        del arguments[ours_alone : ours_alone + 2]
+        return python(program, *arguments, path=[peer], cwd=tmp_path)
+
+    written = (root / "pacs/splits_ssdg/photo_nlab21_seed1.json").read_bytes()
+    printed = their_fixmatch(script, seed=1)
+    assert all(
+        part in printed for part in ("Reading split from", "photo_nlab21_seed1.json", "loss_u_aug", "* accuracy")
+    )
+    assert (root / "pacs/splits_ssdg/photo_nlab21_seed1.json").read_bytes() == written
+    their_fixmatch(peer / "train.py", seed=2)
+    found = train(root, tmp_path / "found", {"SEED": 2}, base=PACS)["split"]
+    drawn = read_dataset(build_config(PACS, {"DATASET.ROOT": root, "SEED": 2, "DATASET.SPLIT_DIR": tmp_path})).split
+    assert (found["origin"], found["sha256"]) == ("found", drawn.digest)
+
+
+def test_dassls_names_are_never_replaced():
+    from dassl.engine import TRAINER_REGISTRY
+
+    import semalign.trainers  # noqa: F401
+
+    assert TRAINER_REGISTRY.get("FixMatch").__module__ == "dassl.engine.ssl.fixmatch"
+    assert {"SSDGFixMatch", "SemAlign", "UPCSC"} <= set(TRAINER_REGISTRY.registered_names())
+
+
+def test_semalign_on_dassls_own_datasets_never_trains_on_the_target(miniatures, tmp_path):
+    changes = {"DATASET.NAME": "PACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
+    result = train(miniatures, tmp_path / "pacs", changes, engine="dassl")
+    assert (result["classes"][:2], result["split"]["labeled"], result["split"]["unlabeled"]) == (
+        ["dog", "elephant"],
+        21,
+        21,
+    )
+    run("visualize", tmp_path / "pacs")
+    assert (tmp_path / "pacs/figures/index.html").exists()
+    changes = {"DATASET.NAME": "miniDomainNet", "DATASET.TARGET_DOMAINS": "real", "DATASET.NUM_LABELED": 378}
+    train(miniatures, tmp_path / "mini", changes | {"TRAIN.MAX_STEPS": 1}, engine="dassl")
+    split = json.loads((tmp_path / "mini/split.json").read_text())
+    assert {path.split("/")[0] for path, *_ in split["train_x"] + split["train_u"]} == {"clipart", "painting", "sketch"}
+
+
+def test_one_of_dassls_trainers_on_our_dataset(images, tmp_path):
+    settings = {key: value for key, value in STUDY.items() if not key.startswith("TRAINER")}
+    settings |= {"MODEL.BACKBONE.NAME": "resnet18", "OPTIM.MAX_EPOCH": 1, "DATALOADER.NUM_WORKERS": 0}
+    arguments = ["--trainer", "dassl:EntMin", "--root", images, "--output-dir", tmp_path, *pairs(settings)]
+    printed = python("-m", "semalign.tools", "train", *arguments)
+    assert "# train_u  36" in printed
+    accuracy = next(line for line in printed.splitlines() if line.startswith("* accuracy"))
+    assert accuracy in python("-m", "semalign.tools", "train", "--eval-only", *arguments)
+    assert "Did you mean 'Vanilla'?" in refusal(run, "train", "--trainer", "dassl:Vanila")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_our_sampler_gives_seq_domain_samplers_indices(seed):
+    from dassl.data.datasets import Datum
+    from dassl.data.samplers import SeqDomainSampler
+
+    domains = random.Random(seed).choices(range(3), k=300)
+    theirs = SeqDomainSampler([Datum(__file__, domain=domain) for domain in domains], 48)
+    ours = DomainSampler([[i for i, each in enumerate(domains) if each == domain] for domain in range(3)], 16)
+    random.seed(seed)
+    assert [index for batch in ours.one_pass(random.Random(seed)) for index in batch] == list(theirs)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"LR_SCHEDULER": "single_step", "STEPSIZE": (6,)}, {"LR_SCHEDULER": "multi_step", "STEPSIZE": (3, 11)}],
+)
+def test_our_rates_are_dassls(changes):
+    from dassl.optim import build_lr_scheduler
+
+    options = build_config({f"OPTIM.{key}": value for key, value in changes.items()}).OPTIM
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], options.LR)
+    schedule = build_lr_scheduler(optimizer, options)
+    for epoch in range(20):
+        assert learning_rate(options, epoch) == pytest.approx(schedule.get_last_lr()[0])
+        optimizer.step(), schedule.step()
+
+
+def test_parse_test_res_reads_the_logs_of_both_hosts(images, tmp_path):
+    accuracies = [
+        round(train(images, tmp_path / f"seed{seed}", {"SEED": seed}, engine=engine)["accuracy"], 1)
+        for seed, engine in enumerate(["builtin", "dassl"])
+    ]
+    printed = python(checkout("Dassl.pytorch") / "tools/parse_test_res.py", tmp_path)
+    assert f"* accuracy: {sum(accuracies) / 2:.1f}% +- {abs(accuracies[0] - accuracies[1]) / 2:.1f}%" in printed

@@ -1,0 +1,133 @@
+import csv
+import json
+import shutil
+import subprocess
+
+import pytest
+from scipy import stats
+from support import refusal, run
+
+from semalign.study.plan import Planned, write_plan
+
+TARGETS = ["art_painting", "cartoon", "photo", "sketch"]
+
+
+@pytest.fixture
+def write(trained, tmp_path):
+    """Writes a seed's four PACS results, whose mean is the given accuracy."""
+    template = json.loads((trained / "result.json").read_text())
+    template |= {"dataset": "SSDGPACS", "num_labeled": 210, "classes": list("tuvwxyz"), "departures": {}}
+    template["split"]["origin"] = "found"
+
+    def write_seed(label, seed, accuracy, targets=TARGETS, **changes):
+        for target, offset in zip(targets, [-9, 3, 12, -6], strict=False):
+            folder = tmp_path / str(len(list(tmp_path.iterdir())))
+            folder.mkdir()
+            result = template | {"label": label, "seed": seed, "targets": [target], "accuracy": accuracy + offset}
+            (folder / "result.json").write_text(json.dumps(result | changes))
+
+    for seed, (baseline, ours) in enumerate([(70, 80), (72, 81), (77, 85)], start=1):
+        write_seed("FixMatch", seed, baseline), write_seed("SemAlign", seed, ours)
+    return write_seed
+
+
+@pytest.fixture
+def report(tmp_path, said):
+    def printed(*flags):
+        said()
+        run("report", tmp_path, *flags)
+        return "\n".join(" ".join(line.split()) for line in said().splitlines())
+
+    return printed
+
+
+def test_mean_deviation_gap_and_paired_interval(write, report):
+    text = report("--per-target", "--per-seed", "--time")
+    low, high = stats.ttest_rel([80, 81, 85], [70, 72, 77]).confidence_interval()
+    for expected in [
+        "10 labels a class",
+        "FixMatch 73.0 ± 2.9\nSemAlign 82.0 ± 2.2",
+        "FixMatch 77.1 (-4.1)\nSemAlign 81.8 (+0.2)",
+        f"SemAlign +9.0 [{low:+.1f}, {high:+.1f}]",
+        "SemAlign 73.0 ± 2.2 85.0 ± 2.2 94.0 ± 2.2 76.0 ± 2.2",
+        "FixMatch 2 63.0 75.0 84.0 66.0",
+        "+0% +56%",
+        "Precision: fp32",
+    ]:
+        assert expected in text
+    assert not {"†", "‡"} & set(text)
+
+
+def test_missing_runs_are_counted_and_do_not_tilt_the_mean(write, report, tmp_path):
+    write("SemAlign", 4, 10, TARGETS[:3])
+    assert "SemAlign 82.0 ± 2.2 (3/4)" in report()
+    write_plan(tmp_path, {Planned("SSDGPACS", 210, ("photo",), 5)})
+    assert "FixMatch 73.0 ± 2.9 (3/5)" in report()
+
+
+def test_the_average_over_datasets(write, report):
+    write(
+        "SemAlign",
+        1,
+        60,
+        ["mnist", "mnist_m", "svhn", "syn"],
+        dataset="SSDGDigitsDG",
+        num_labeled=300,
+        classes=[0] * 10,
+    )
+    assert "SemAlign 82.0 ± 2.2 60.0 70.0 (1/3)" in report()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"precision": "bf16"}, "TRAIN.PRECISION is"),
+        ({"departures": {"INPUT.SIZE": [128, 128]}}, "INPUT.SIZE is"),
+        ({"split": {"sha256": "other", "unlabeled": 1, "origin": "found"}}, "split is"),
+        ({"format": 2}, "from a newer SemAlign"),
+        ({"history": None}, "is damaged"),
+    ],
+)
+def test_runs_that_cannot_be_compared_are_refused(write, report, changes, cause):
+    write("DGWM", 1, 50, **changes)
+    assert cause in refusal(report)
+
+
+def test_the_same_run_twice_is_refused(write, report):
+    write("FixMatch", 1, 70)
+    assert "are the same run of FixMatch" in refusal(report)
+
+
+def test_a_column_for_each_precision(write, report):
+    write("FixMatch", 1, 50, precision="bf16")
+    assert "FixMatch 50.0 73.0 ± 2.9" in report("--by", "TRAIN.PRECISION")
+
+
+def test_departures_and_generated_splits_are_marked(write, report, trained):
+    split = json.loads((trained / "result.json").read_text())["split"]
+    write("SemAlign", 1, 60, departures={"TRAINER.SEMALIGN.TEMPERATURE": 1.0}, split=split)
+    text = report("--targets", "photo")
+    assert all(part in text for part in ("PACS†‡", "SemAlign 94.0", "SemAlign, TEMPERATURE 1.0† 72.0", "only photo"))
+
+
+NAME = r"=1+1 <b> a_b% |\&{[~$#^"
+
+
+def test_names_stay_text(write, report):
+    write(NAME, 1, 60)
+    rows = list(csv.DictReader(report("--format", "csv").splitlines()))
+    assert [(row["method"], row["mean"], row["difference"]) for row in rows][1:] == [
+        ("SemAlign", "82.0", "9.0"),
+        ("'" + NAME, "60.0", "-10.0"),
+    ]
+    assert r"| =1+1 \<b\> a\_b% \|\\\&{\[\~\$\#^ |" in report("--format", "markdown")
+    assert r"=1+1 $<$b$>$ a\_b\% $|$\textbackslash{}\&\{{[}\~{}\$\#\^{} &" in report("--format", "latex")
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_the_latex_compiles(write, report, tmp_path):
+    write(NAME, 1, 60, departures={"OPTIM.LR": 1})
+    tables = report("--format", "latex", "--per-target", "--time")
+    (tmp_path / "a.tex").write_text(f"\\documentclass{{article}}\\begin{{document}}\n{tables}\n\\end{{document}}")
+    subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, stdin=subprocess.DEVNULL, check=True)
+    assert (tmp_path / "a.pdf").exists()

@@ -1,0 +1,117 @@
+import json
+import signal
+import subprocess
+
+import pytest
+import torch
+import yaml
+from support import COMMAND, TINY, refusal, run, same_weights, snapshot, spawn, train
+
+from semalign.config.load import build_config
+from semalign.study import paper
+from semalign.study.grid import read_grid
+from semalign.study.local import device_slots
+from semalign.study.slurm import _Requeued
+
+
+def dry_run(said, *arguments):
+    run("sweep", "--dry-run", *arguments)
+    return said().splitlines()
+
+
+@pytest.mark.parametrize(("name", "count"), [("table1", 800), ("table2", 180), ("table3", 12), ("small", 80)])
+def test_the_shipped_sweeps(said, tmp_path, name, count):
+    lines = dry_run(said, f"configs/sweeps/{name}.yaml", "--output-dir", tmp_path / "out")
+    assert (lines[-1], len(set(lines))) == (f"{count} runs", count + 1)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_shipped_sweeps_have_the_papers_budgets_and_rows():
+    runs = read_grid("configs/sweeps/table1.yaml").runs({})
+    assert {(run.settings["DATASET.NAME"], run.settings["DATASET.NUM_LABELED"]) for run in runs} == {
+        key[1:] for key in paper.ACCURACY
+    }
+    rows = read_grid("configs/sweeps/table2.yaml").trainers
+    assert all((row.label or row.trainer, "SSDGPACS", 210) in paper.ACCURACY for row in rows)
+
+
+def test_flags_narrow_the_grid_and_pairs_reach_every_run(said):
+    flags = ["--trainers", "FixMatch", "DGWM", "--datasets", "pacs", "officehome", "--targets", "art", "--seeds", 2]
+    lines = dry_run(said, "configs/sweeps/table1.yaml", *flags, "DATASET.NUM_LABELED", 195)
+    assert lines == [f"new      officehome/nlab195/{name}/art/seed2" for name in ("FixMatch", "DGWM")] + ["2 runs"]
+    runs = read_grid("configs/sweeps/table3.yaml").runs({"OPTIM.MAX_EPOCH": "7"})
+    assert {build_config(run.settings).OPTIM.MAX_EPOCH for run in runs} == {7}
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "cause"),
+    [
+        ("seed: [1]", [], "Did you mean 'seeds'?"),
+        ("seeds: []", [], "`seeds` needs at least one entry"),
+        ("seeds: 1, 2", [], "seeds must be a list"),
+        ("seeds: [1, 1]", [], "twice"),
+        ("targets: [foto]", [], "Did you mean 'photo'?"),
+        ("grid: {OPTIM.LRR: [1, 2]}", [], "Did you mean 'OPTIM.LR'?"),
+        (f"grid: {{OPTIM.LR: {[*range(999)]}, OPTIM.GAMMA: {[*range(999)]}}}", [], "from 1 to 100,000"),
+        ("", ["--trainers", "DGWM"], "Choose from: ERM"),
+        ("", ["SEED", 3], "Use --seeds"),
+    ],
+    ids=range(9),
+)
+def test_a_slip_is_refused_before_any_run(tmp_path, text, words, cause):
+    (tmp_path / "sweep.yaml").write_text(f"trainers: [ERM]\ndatasets: [pacs]\n{text}")
+    assert cause in refusal(run, "sweep", tmp_path / "sweep.yaml", "--output-dir", tmp_path / "out", *words)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_sweep_is_interrupted_resumes_carries_on_past_a_failure_and_skips_what_is_done(images, tmp_path, said):
+    settings = TINY | {"DATASET.NUM_LABELED": 18, "OPTIM.MAX_EPOCH": 40}
+    broken = {"trainer": "ERM", "label": "=broken <b>", "settings": {"DATALOADER.TRAIN_X.BATCH_SIZE": 2}}
+    grid = {"trainers": ["FixMatch", broken, "ERM"], "datasets": ["folder"], "targets": ["d"], "settings": settings}
+    (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(grid))
+    arguments = [
+        str(tmp_path / "sweep.yaml"),
+        "--root",
+        str(images),
+        "--output-dir",
+        str(tmp_path),
+        "--engine",
+        "builtin",
+    ]
+    first = tmp_path / "folder/nlab18/FixMatch/d/seed1"
+
+    with subprocess.Popen([*COMMAND, "sweep", *arguments], stderr=subprocess.PIPE, text=True) as process:
+        while not (first / "checkpoint.pt").exists():
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.01)
+        process.send_signal(signal.SIGTERM)
+        assert "Run the same command again" in process.communicate()[1]
+    assert dry_run(said, *arguments)[0].split()[0] == "started"
+
+    ended = spawn("sweep", *arguments, "--runs-per-device", 2)
+    assert ended.returncode == 1
+    assert "1 of 3 runs failed" in ended.stderr
+    assert "broken_b/d/seed1: A batch of 2 is too small" in ended.stderr
+    assert "Resuming from epoch" in (first / "log.txt").read_text()
+    train(images, tmp_path.parent / "unbroken", {"TRAINER.NAME": "FixMatch", "OPTIM.MAX_EPOCH": 40})
+    assert same_weights(first, tmp_path.parent / "unbroken")
+
+    before = snapshot(tmp_path)
+    run("sweep", *arguments, "--trainers", "FixMatch", "ERM")
+    assert snapshot(tmp_path) == before
+    assert "OPTIM.LR was 0.003" in refusal(run, "sweep", *arguments, "OPTIM.LR", 1)
+    run("report", tmp_path)
+    assert f"FixMatch  {json.loads((first / 'result.json').read_text())['accuracy']:.1f}" in said()
+
+
+def test_each_visible_gpu_gets_its_runs(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in device_slots(2)] == ["3", "5", "3", "5"]
+
+
+def test_a_preempted_slurm_job_is_queued_again_with_the_same_arguments():
+    received = []
+    again = _Requeued(received.append).checkpoint(["--output-dir", "run"])
+    again.result()
+    assert received == [["--output-dir", "run"]]

@@ -1,0 +1,116 @@
+import json
+import string
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import config, refusal, train
+from torch.nn import functional as F
+
+from semalign.errors import SemAlignError
+from semalign.models import text
+from semalign.models.prompts import TEMPLATES, class_prompts
+from semalign.models.prototypes import initial_prototypes
+
+PROMPTS = {"cat": ["a cat.", "art of the small cat."], "dog": ["a dog."]}
+
+
+@pytest.fixture(scope="module")
+def tiny_clip(tmp_path_factory):
+    """The real CLIP classes, with random weights and letters for tokens."""
+    from transformers import CLIPConfig, CLIPModel, CLIPTokenizer
+
+    folder = tmp_path_factory.mktemp("clip")
+    letters = string.ascii_lowercase + "."
+    tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
+    (folder / "vocab.json").write_text(json.dumps({token: number for number, token in enumerate(tokens)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    words = {"vocab_size": len(tokens), "bos_token_id": len(tokens) - 2, "eos_token_id": len(tokens) - 1}
+    torch.manual_seed(0)
+    model = CLIPModel(
+        CLIPConfig(text_config=small | words, vision_config=small | {"image_size": 32}, projection_dim=12)
+    )
+    model.save_pretrained(folder)
+    return folder, model.eval(), CLIPTokenizer.from_pretrained(folder)
+
+
+def test_clip_gives_the_normalised_mean_of_its_raw_projected_outputs(tiny_clip):
+    folder, model, tokenizer = tiny_clip
+
+    def embed(prompt):
+        output = model.get_text_features(**tokenizer(prompt, return_tensors="pt"))
+        return getattr(output, "pooler_output", output)[0]
+
+    expected = torch.stack([sum(map(embed, prompts)) for prompts in PROMPTS.values()])
+    assert torch.allclose(text.class_embeddings(str(folder), PROMPTS), F.normalize(expected), atol=1e-6)
+
+
+def test_text_is_encoded_once_and_a_cold_cache_changes_no_result(tiny_clip, images, tmp_path, said):
+    changes = {"TRAINER.SEMALIGN.PROTOTYPES": "text", "TRAINER.SEMALIGN.TEXT_ENCODER": tiny_clip[0]}
+    cold, warm = (train(images, tmp_path / name, changes) for name in ("cold", "warm"))
+    assert said().count("Encoding the class prompts") == 1
+    assert cold["history"][-1]["loss"] == warm["history"][-1]["loss"]
+    assert cold["text_encoder"].startswith(f"{tiny_clip[0].name} (sha256:")
+
+
+def test_text_that_is_too_long_is_named(tiny_clip, said):
+    text.class_embeddings(str(tiny_clip[0]), PROMPTS | {"fox": ["a fox " * 100]})
+    assert "The text of fox is too long" in said()
+
+
+def test_openais_package(tmp_path):
+    clip = pytest.importorskip("clip", reason="OpenAI's clip package is not on PYTHONPATH")
+    torch.manual_seed(0)
+    model = clip.model.CLIP(12, 32, 1, 64, 16, 77, 49408, 64, 1, 1).half().float()
+    torch.jit.trace(model, (torch.zeros(1, 3, 32, 32), clip.tokenize("a")), check_trace=False).save(tmp_path / "a.pt")
+    expected = torch.stack([model.encode_text(clip.tokenize(prompts)).mean(0) for prompts in PROMPTS.values()])
+    assert torch.allclose(text.class_embeddings(str(tmp_path / "a.pt"), PROMPTS), F.normalize(expected), atol=1e-5)
+
+
+def test_a_real_sentence_encoder_knows_what_is_alike():
+    try:
+        rows = text.class_embeddings(
+            "sentence-transformers/all-MiniLM-L6-v2", class_prompts(["dog", "puppy", "guitar"], TEMPLATES, "")
+        )
+    except SemAlignError:
+        pytest.skip("all-MiniLM-L6-v2 cannot be downloaded")
+    assert rows.shape == (3, 384)
+    assert rows[0] @ rows[1] > rows[0] @ rows[2] + 0.2
+
+
+def test_an_encoder_that_cannot_be_had(tmp_path, monkeypatch):
+    assert "TRAINER.SEMALIGN.TEXT_ENCODER to a local folder" in refusal(text.class_embeddings, str(tmp_path), PROMPTS)
+    np.save(tmp_path / "rows.npy", np.ones((3, 4)))
+    assert "for each of 2 classes" in refusal(text.class_embeddings, str(tmp_path / "rows.npy"), PROMPTS)
+    monkeypatch.setitem(sys.modules, "clip", None)
+    assert "needs OpenAI's clip package" in refusal(text.class_embeddings, "ViT-B/16", PROMPTS)
+
+
+def test_names_become_words_and_poor_ones_are_named(said):
+    prompts = class_prompts(["Alarm_Clock", "7", "n02084071", "alarm clock"], ["a {}."], "")
+    assert (prompts["Alarm_Clock"], prompts["7"]) == (["a alarm clock."], ["a digit seven."])
+    warnings = said()
+    assert "little to a text encoder: n02084071. Give better text" in warnings
+    assert "Alarm_Clock and alarm clock give the same prompts" in warnings
+
+
+def test_descriptions(tmp_path):
+    file = tmp_path / "descriptions.yaml"
+    file.write_text("007: a scratch\nno:\n  - a dent\n  - une bosse\n")
+    expected = {"007": ["a scratch"], "no": ["a dent", "une bosse"], "ok": ["the ok"]}
+    assert class_prompts(list(expected), ["the {}"], str(file)) == expected
+    assert "Unknown class '007'" in refusal(class_prompts, ["no", "ok"], ["{}"], str(file))
+
+
+def test_the_controls_take_the_language_away(tmp_path):
+    np.save(tmp_path / "rows.npy", np.eye(5))
+
+    def prototypes(kind):
+        changes = {"TRAINER.SEMALIGN.PROTOTYPES": kind, "TRAINER.SEMALIGN.TEXT_ENCODER": tmp_path / "rows.npy"}
+        return initial_prototypes(list("vwxyz"), 8, config("", changes).TRAINER.SEMALIGN, seed=1)
+
+    assert torch.equal(prototypes("text"), torch.eye(5))
+    assert (prototypes("shuffled").trace(), prototypes("shuffled").sum(0).tolist()) == (0, [1] * 5)
+    assert torch.allclose(prototypes("random") @ prototypes("random").T, torch.eye(5), atol=1e-6)
