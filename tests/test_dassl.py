@@ -121,11 +121,8 @@ def test_dassls_names_are_never_replaced():
 def test_semalign_on_dassls_own_datasets_never_trains_on_the_target(miniatures, tmp_path):
     changes = {"DATASET.NAME": "PACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
     result = train(miniatures, tmp_path / "pacs", changes, engine="dassl")
-    assert (result["classes"][:2], result["split"]["labeled"], result["split"]["unlabeled"]) == (
-        ["dog", "elephant"],
-        21,
-        21,
-    )
+    assert result["classes"][:2] == ["dog", "elephant"]
+    assert result["split"]["labeled"] == result["split"]["unlabeled"] == 21
     run("visualize", tmp_path / "pacs")
     assert (tmp_path / "pacs/figures/index.html").exists()
     changes = {"DATASET.NAME": "miniDomainNet", "DATASET.TARGET_DOMAINS": "real", "DATASET.NUM_LABELED": 378}
@@ -178,4 +175,4 @@ def test_parse_test_res_reads_the_logs_of_both_hosts(images, tmp_path):
         for seed, engine in enumerate(["builtin", "dassl"])
     ]
     printed = python(checkout("Dassl.pytorch") / "tools/parse_test_res.py", tmp_path)
-    assert f"* accuracy: {sum(accuracies) / 2:.1f}% +- {abs(accuracies[0] - accuracies[1]) / 2:.1f}%" in printed
+    assert f"accuracy: {sum(accuracies) / 2:.1f}% +- {abs(accuracies[0] - accuracies[1]) / 2:.1f}%" in printed

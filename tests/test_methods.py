@@ -28,12 +28,13 @@ def confident(trainer):
 
 
 def semalign_and_batch(changes=None):
-    cfg = config(
-        "", {f"TRAINER.SEMALIGN.{key}": value for key, value in ({"CONF_THRE": 0.3} | (changes or {})).items()}
-    )
+    """With a threshold that keeps half of the batch."""
+    cfg = config("", {f"TRAINER.SEMALIGN.{key}": value for key, value in (changes or {}).items()})
     torch.manual_seed(0)
     method = find_method("SemAlign")(build_backbone(cfg), list("tuvwxyz"), cfg)
     weak = torch.randint(256, (3, 8, 3, 16, 16), dtype=torch.uint8)
+    confidence = method.pseudo_label(method.features(weak)).probabilities.amax(-1)
+    method.settings["CONF_THRE"] = confidence.quantile(0.5).item()
     return method, Batch(torch.randint(7, (3, 4)), 3, weak=weak, strong=weak | 1)
 
 
@@ -57,7 +58,8 @@ def test_semaligns_step_against_its_equations():
     strong = torch.cat([sampled(method.backbone(images)) for images in batch.strong])
     logits = cosines(torch.cat(weak), method.head.weight) / 0.05
     confidence, guesses = logits.softmax(1).max(1)
-    kept = [i for i in range(24) if confidence[i] >= 0.3]
+    threshold = method.settings.CONF_THRE
+    kept = [i for i in range(24) if confidence[i] >= threshold]
     text, (down, _, up) = method.prototypes.embeddings, method.prototypes.autoencoder
     refined = F.normalize(0.1 * up(down(text).relu()) + 0.9 * text)
     z, k = cosines(torch.cat(weak), refined), losses.adaptive_k(logits, strong)
@@ -66,11 +68,11 @@ def test_semaligns_step_against_its_equations():
         "alignment": sum(-(z[i] / 0.05).log_softmax(0)[guesses[i]] for i in kept) / 24,
         "contrast": sum(1 - z[i, guesses[i]] + z[i, torch.arange(7) != guesses[i]].mean() for i in kept) / 24,
         "orthogonality": sum((refined[a] @ refined[b]) ** 2 for a in range(7) for b in range(7) if a != b) / 42,
-        "entropy_meaning": losses.entropy_meaning(logits, strong, k, 0.3),
-        "adaptive_negative": losses.adaptive_negative(logits, strong, k, 0.3),
+        "entropy_meaning": losses.entropy_meaning(logits, strong, k, threshold),
+        "adaptive_negative": losses.adaptive_negative(logits, strong, k, threshold),
     }
     expected = {"supervised": supervised.item()} | {name: 3 * mean.item() for name, mean in means.items()}
-    assert 0 < len(kept) < 24
+    assert len(kept) == 12
     assert min(expected.values()) > 0
     assert {name: term.item() for name, term in terms.items()} == pytest.approx(expected, rel=1e-3)
 

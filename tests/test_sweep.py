@@ -69,15 +69,7 @@ def test_a_sweep_is_interrupted_resumes_carries_on_past_a_failure_and_skips_what
     broken = {"trainer": "ERM", "label": "=broken <b>", "settings": {"DATALOADER.TRAIN_X.BATCH_SIZE": 2}}
     grid = {"trainers": ["FixMatch", broken, "ERM"], "datasets": ["folder"], "targets": ["d"], "settings": settings}
     (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(grid))
-    arguments = [
-        str(tmp_path / "sweep.yaml"),
-        "--root",
-        str(images),
-        "--output-dir",
-        str(tmp_path),
-        "--engine",
-        "builtin",
-    ]
+    arguments = [tmp_path / "sweep.yaml", "--root", images, "--output-dir", tmp_path, "--engine", "builtin"]
     first = tmp_path / "folder/nlab18/FixMatch/d/seed1"
 
     with subprocess.Popen([*COMMAND, "sweep", *arguments], stderr=subprocess.PIPE, text=True) as process:

@@ -18,12 +18,7 @@ from semalign.engine.training import Training
 
 def test_the_run_folder(trained):
     result, log = json.loads((trained / "result.json").read_text()), (trained / "log.txt").read_text()
-    assert (result["format"], result["trainer"], result["engine"], result["accuracy"]) == (
-        1,
-        "SemAlign",
-        "builtin",
-        100,
-    )
+    assert [result[key] for key in ("format", "trainer", "engine", "accuracy")] == [1, "SemAlign", "builtin", 100]
     assert (result["split"]["labeled"], result["split"]["unlabeled"], result["steps"]) == (18, 36, 18)
     assert [epoch["epoch"] for epoch in result["history"]] == [1, 2, 3, 4, 5, 6]
     assert {"loss", "keep_rate", "pl_accuracy", "edu", "seconds", "k"} <= result["history"][0].keys()

@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     train = [sys.executable, "-m", "semalign.tools", "train", "--root", args.root, "--engine", args.engine]
     train += ["--dataset-config-file", args.dataset_config_file, *(["--target-domains", *targets] if targets else [])]
     settings = {"TRAIN.PRINT_FREQ": str(args.warmup), "TEST.NO_TEST": "True"} | pairs
-    commands = {}
+    commands: dict[str, str] = {}
     for size in args.sizes:
         commands |= {f"{name}, {size} px": command.replace("{size}", str(size)) for name, command in args.other}
         for precision, trainer in itertools.product(args.precisions, args.trainers):

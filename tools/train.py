@@ -74,12 +74,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not model_dir:
         (plugin.train_ours if plugin else builtin.train)(cfg, only_build=args.no_train)
         return
-    builtin.evaluate(cfg, Path(model_dir), args.load_epoch, *([plugin.read_any_dataset] if plugin else []))
-    # Never into a run's own log, where it would pass for that run's accuracy.
-    if output_dir and not (folder := RunFolder(output_dir)).record.exists():
-        folder.path.mkdir(parents=True, exist_ok=True)
-        with transcript() as log:
-            log.append_to(folder.log)
+    with transcript() as log:
+        builtin.evaluate(cfg, Path(model_dir), args.load_epoch, *([plugin.read_any_dataset] if plugin else []))
+        # Never into a run's own log, where it would pass for that run's accuracy.
+        if output_dir and not (folder := RunFolder(output_dir)).record.exists():
+            folder.path.mkdir(parents=True, exist_ok=True)
+            log.flush_to(folder.log)
 
 
 if __name__ == "__main__":

@@ -69,10 +69,8 @@ class MethodHost(TrainerXU):
 
     def load_model(self, directory: str, epoch: int | None = None) -> None:
         self._loaded = load_classifier(Path(directory or self.output_dir), epoch).to(self.device)
-        if (self._loaded.class_names, self._loaded.backbone.spec.size) != (
-            self.dataset.class_names,
-            self.settings.INPUT.SIZE,
-        ):
+        trained_for = self._loaded.class_names, self._loaded.backbone.spec.size
+        if trained_for != (self.dataset.class_names, self.settings.INPUT.SIZE):
             raise SemAlignError(f"{directory} was trained on other classes or at another INPUT.SIZE. Use its settings.")
 
     def model_inference(self, input: Tensor) -> Tensor:
@@ -84,10 +82,9 @@ class MethodHost(TrainerXU):
         if not items:
             raise SemAlignError("There are no images to evaluate on. Name --target-domains.")
         classifier = getattr(self, "_loaded", self.run.classifier)
+        scores = score(classifier, self.run.pixels.evaluation, items, self.cfg.DATALOADER.TEST.BATCH_SIZE)
         with transcript():
-            return self._evaluate(
-                score(classifier, self.run.pixels.evaluation, items, self.cfg.DATALOADER.TEST.BATCH_SIZE)
-            )
+            return self._evaluate(scores)
 
     def _evaluate(self, scores: Scores) -> float:
         self.evaluator.reset()

@@ -16,4 +16,3 @@ seeds: [1, 2]
 settings:
   INPUT.SIZE: 128
   OPTIM.MAX_EPOCH: 2
-  TRAIN.PRECISION: bf16

@@ -22,7 +22,7 @@ def for_markdown(text: str) -> str:
 
 
 def for_latex(text: str) -> str:
-    return for_terminal(text).translate(str.maketrans(_LATEX))  # type: ignore[arg-type]
+    return for_terminal(text).translate(str.maketrans(_LATEX))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], style: str = "text") -> str:

@@ -50,7 +50,7 @@ def write_onnx(classifier: Classifier, path: Path) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _Deployed(classifier).eval().to(memory_format=torch.contiguous_format),  # type: ignore[call-overload]
+                _Deployed(classifier).eval().to(memory_format=torch.contiguous_format),
                 (torch.zeros(2, 3, *size),),
                 input_names=["images"],
                 output_names=["probabilities", "logits"],

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
 
 from tqdm import tqdm
 
@@ -26,34 +25,32 @@ def _line(record: logging.LogRecord) -> str:
 class Transcript(logging.Handler):
     """Shows messages at once, and holds them until the run has earned a folder to write them in."""
 
-    def __init__(self, show: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._show = show
         self._held: list[str] = []
-        self._file: TextIO | None = None
+        self._path: Path | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._show:
-            stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout  # stdout may be a table
-            tqdm.write(_line(record), file=stream)
-            stream.flush()
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout  # stdout may be a table
+        tqdm.write(_line(record), file=stream)
+        stream.flush()
         self._held.append(_line(record))
-        self._drain()
+        if self._path:
+            self.flush_to(self._path)
 
-    def append_to(self, path: Path) -> None:
-        self._file = path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
-        self._drain()
+    def flush_to(self, path: Path) -> None:
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(f"{line}\n" for line in self._held)
+        self._held.clear()
 
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-            self._file = None
-        super().close()
-
-    def _drain(self) -> None:
-        if self._file:
-            self._file.writelines(f"{line}\n" for line in self._held)
-            self._held.clear()
+    @contextmanager
+    def appending_to(self, path: Path) -> Iterator[None]:
+        self.flush_to(path)
+        self._path = path
+        try:
+            yield
+        finally:
+            self._path = None
 
 
 @contextmanager
@@ -66,13 +63,13 @@ def warnings_only() -> Iterator[None]:
 
 
 @contextmanager
-def transcript(*, show: bool = True) -> Iterator[Transcript]:
+def transcript() -> Iterator[Transcript]:
     """The transcript that is being taken, or a new one."""
     for handler in logger.handlers:
         if isinstance(handler, Transcript):
             yield handler
             return
-    handler = Transcript(show)
+    handler = Transcript()
     logger.addHandler(handler)
     try:
         yield handler

@@ -1,16 +1,17 @@
 """One run, in the stages that a host calls in order: `opened`, `run_epoch` and `save` for each epoch, `finish`."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from yacs.config import CfgNode
 
-from semalign.config.tree import flatten
-from semalign.data.dataset import Dataset
+from semalign.config.tree import Settings, flatten
+from semalign.data.dataset import Dataset, Item
 from semalign.data.splits import write_split
 from semalign.engine import runtime
 from semalign.engine.batches import Batches
@@ -52,7 +53,8 @@ class Training:
         self.pixels.train.keep_on_gpu()
         self.dataset = self.pixels.dataset
         self.batches = Batches(self.dataset, self.pixels.train, cfg, self.device)
-        self.total_steps = min(len(self.batches) * cfg.OPTIM.MAX_EPOCH, cfg.TRAIN.MAX_STEPS or math.inf)
+        scheduled: int = len(self.batches) * cfg.OPTIM.MAX_EPOCH
+        self.total_steps = min(scheduled, cfg.TRAIN.MAX_STEPS or scheduled)
         self.epochs = math.ceil(self.total_steps / len(self.batches))
         self.history: list[dict[str, Any]] = []
         self.step_seconds: list[float] = []
@@ -66,22 +68,22 @@ class Training:
     def opened(self, *, write_log: bool = True) -> Iterator[None]:
         """Take the run folder, and carry on from its checkpoint if it has one."""
         identity = settings_identity(self.cfg) | data_identity(self.dataset)
-        found = {"DATASET.ROOT": str(Path(self.cfg.DATASET.ROOT).expanduser().absolute())}
+        found: Settings = {"DATASET.ROOT": str(Path(self.cfg.DATASET.ROOT).expanduser().absolute())}
         found |= {"DATASET.SOURCE_DOMAINS": self.dataset.sources} if self.dataset.targets else {}
         checkpoint = self._read_other_checkpoint(identity)
-        with transcript() as log, self.folder.locked():
+        with transcript() as log, self.folder.locked(), ExitStack() as stack:
             self.folder.begin(identity, flatten(self.cfg) | found)
             write_split(self.folder.split, self.dataset.split)
             if write_log:
-                log.append_to(self.folder.log)
+                stack.enter_context(log.appending_to(self.folder.log))
             if checkpoint_path(self.folder.path).exists():
                 self._resume(read_checkpoint(self.folder.path))
             elif checkpoint:
                 self._resume(checkpoint)
                 self.save()
             self._progress = Progress(self.folder.path, self.epochs, self.total_steps, len(self.step_seconds))
-            with closing(self._progress):
-                yield
+            stack.callback(self._progress.close)
+            yield
 
     def run_epoch(self, epoch: int) -> None:
         runtime.seed_globals(runtime.stream_seed(self.cfg.SEED, epoch, "globals"))
@@ -90,9 +92,8 @@ class Training:
         self.method.before_epoch(self.batches.labeled_pass(epoch))
         steps = min(len(self.batches), self.total_steps - epoch * len(self.batches))
         meter = EpochMeter()
-        for number, (batch, true_labels) in zip(
-            range(1, steps + 1), self.batches.of_epoch(epoch, self.method), strict=False
-        ):
+        batches = itertools.islice(self.batches.of_epoch(epoch, self.method), steps)
+        for number, (batch, true_labels) in enumerate(batches, start=1):
             meter.data_arrived()
             step = self.method.step(batch)
             loss = torch.stack(list(step.losses.values())).sum()
@@ -114,8 +115,13 @@ class Training:
         classifier = self.classifier
         self._require_finite(all(tensor.isfinite().all() for tensor in classifier.state_dict().values()), "model")
         kept = [checkpoint_path(self.folder.path, epoch)] if every > 0 and epoch % every == 0 else []
-        state = {"method": self.method.state_dict(), "optimizers": self.optimizers.state_dict()}
-        state |= {"epoch": epoch, "history": self.history, "step_seconds": self.step_seconds}
+        state = {
+            "epoch": epoch,
+            "method": self.method.state_dict(),
+            "optimizers": self.optimizers.state_dict(),
+            "history": self.history,
+            "step_seconds": self.step_seconds,
+        }
         write_checkpoint([*kept, checkpoint_path(self.folder.path)], classifier, state)
 
     def finish(self, show: Callable[[Scores], object]) -> None:
@@ -130,19 +136,18 @@ class Training:
         if self.cfg.TEST.NO_TEST:
             return
         items, name = reported_images(self.dataset, self.cfg)
-        val, batch_size = self.dataset.val, self.cfg.DATALOADER.TEST.BATCH_SIZE
-        val_scores = score(self.classifier, self.pixels.evaluation, val, batch_size) if val else None
-        scores = (
-            score(self.classifier, self.pixels.evaluation, items, batch_size)
-            if items and items is not val
-            else val_scores
-        )
+        val_scores = self._score(self.dataset.val)
+        scores = val_scores if items is self.dataset.val else self._score(items)
         logger.info(f"Evaluate on {name}")
         if scores:
             show(scores)
         result = describe_result(self, scores, val_scores, name)
         self._progress.plot("test", {key: result[key] for key in ("accuracy", "val_accuracy")})
         write_json(self.folder.result, result)
+
+    def _score(self, items: list[Item]) -> Scores | None:
+        batch_size = self.cfg.DATALOADER.TEST.BATCH_SIZE
+        return score(self.classifier, self.pixels.evaluation, items, batch_size) if items else None
 
     def _introduce(self) -> None:
         cfg, dataset, split = self.cfg, self.dataset, self.dataset.split
@@ -161,7 +166,7 @@ class Training:
                 f"{self.total_steps} steps are few: the smallest domain sets an epoch. Raise OPTIM.MAX_EPOCH."
             )
 
-    def _read_other_checkpoint(self, identity: dict[str, Any]) -> dict[str, Any] | None:
+    def _read_other_checkpoint(self, identity: Settings) -> dict[str, Any] | None:
         other = RunFolder(self.cfg.RESUME)
         if not self.cfg.RESUME or other.path.resolve() == self.folder.path.resolve():
             return None

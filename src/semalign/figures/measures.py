@@ -1,5 +1,7 @@
 """What the figures compute from a model."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -21,7 +23,8 @@ def grad_cam(classifier: Classifier, pixels: Tensor) -> tuple[Tensor, Tensor] | 
     None for a backbone that has neither a last feature map nor a grid of tokens.
     """
     backbone = classifier.backbone
-    network, captured = backbone.network, []
+    network: Any = backbone.network  # timm's interface has no type
+    captured: list[Tensor] = []
     grid = getattr(getattr(network, "patch_embed", None), "grid_size", None)
     is_vit = grid is not None and hasattr(network, "blocks")
     # A class token's output ignores the last block's other outputs, so a ViT is read before that block.

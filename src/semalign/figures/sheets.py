@@ -64,7 +64,7 @@ def attention(run: StoredRun) -> Figure | None:
                     return None
                 (heat,), (guess,) = explained
                 _show(panel, image[0])
-                panel.imshow(heat.cpu(), cmap="turbo", alpha=0.45, vmin=0, vmax=1)
+                panel.imshow(heat.cpu().numpy(), cmap="turbo", alpha=0.45, vmin=0, vmax=1)
                 wrong = f" as {caption(names[guess], 12)}" * int(guess != label)
                 panel.set_title(caption(names[label], 12) + wrong, fontsize=8, color="crimson" if wrong else "black")
         row[0].set_ylabel(caption(domain, 14) + "\n(unseen)" * (domain in dataset.targets))
@@ -78,5 +78,5 @@ def _from_each_domain(items: Sequence[Item], count: int) -> list[Item]:
 
 
 def _show(panel: Any, image: Tensor) -> None:
-    panel.imshow(image.permute(1, 2, 0).cpu())
+    panel.imshow(image.permute(1, 2, 0).cpu().numpy())
     panel.set(xticks=[], yticks=[])

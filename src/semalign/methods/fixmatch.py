@@ -1,5 +1,7 @@
 """FixMatch (Sohn et al., 2020) as ssdg-benchmark runs it, which is the paper's baseline."""
 
+from typing import ClassVar
+
 import torch
 
 from semalign.config.option import fixed, unused
@@ -19,7 +21,7 @@ NO_STYLE_OPTIONS = {
 
 class FixMatch(Method):
     options = Method.options | NO_STYLE_OPTIONS | {"APPLY_AUG": fixed(True, "without the strong view, use ERM")}
-    node_aliases = ("FIXMATCH", "STYLEMATCH")
+    node_aliases: ClassVar[tuple[str, ...]] = ("FIXMATCH", "STYLEMATCH")
 
     @property
     def title(self) -> str:

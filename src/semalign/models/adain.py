@@ -36,7 +36,7 @@ class AdaIN(nn.Module):
         super().__init__()
         self.encoder = nn.Sequential(nn.Conv2d(3, 3, 1), *_layers(3, _ENCODER))
         self.decoder = nn.Sequential(*_layers(512, _DECODER)[:-1])
-        self.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.requires_grad_(False).to(memory_format=torch.channels_last)
 
     def load(self, encoder_file: str, decoder_file: str, root: str) -> None:
         for network, name in [(self.encoder, encoder_file), (self.decoder, decoder_file)]:

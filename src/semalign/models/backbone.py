@@ -57,7 +57,7 @@ class Backbone(nn.Module):
         self.register_buffer("mean", 255.0 * torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255.0 * torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         self.width = self._measure_width()
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
         self._dtype: torch.dtype | None = None
         self._training_pass: Callable[[Tensor], Tensor] = self.network.__call__
 

@@ -32,11 +32,10 @@ def build_backbone(cfg: CfgNode) -> Backbone:
         if timm_name.partition(".")[0] != spec.name.partition(".")[0]:
             raise SemAlignError(f"The weights {weights} are not for {spec.name}. Add --backbone {timm_name}.")
         network = create_network(timm_name, spec.size, pretrained=True)
-        trained_on = network.pretrained_cfg
-        if (tuple(trained_on["mean"]), tuple(trained_on["std"])) != (spec.mean, spec.std):  # type: ignore[index]
-            logger.warning(
-                f"{weights} expects INPUT.PIXEL_MEAN {trained_on['mean']} and PIXEL_STD {trained_on['std']}."
-            )  # type: ignore[index]
+        trained_on = timm.data.resolve_model_data_config(network)
+        mean, std = tuple(trained_on["mean"]), tuple(trained_on["std"])
+        if (mean, std) != (spec.mean, spec.std):
+            logger.warning(f"{weights} expects INPUT.PIXEL_MEAN {mean} and PIXEL_STD {std}.")
     else:
         network = create_network(spec.name, spec.size)
         _load(network, _read(weights), f"The weights {weights} do not fit {spec.name}")

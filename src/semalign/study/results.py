@@ -14,8 +14,8 @@ from semalign.log import logger
 from semalign.study.plan import PLAN_FILE, Planned, read_plan
 
 # Settings that all methods of a column must share. The others are a method's own, and only mark its row.
-_PROTOCOL = ("INPUT.SIZE", "OPTIM.MAX_EPOCH", "TRAIN.", "TEST.", "MODEL.", "DATASET.")
-_PROTOCOL += ("DATALOADER.TRAIN_X.BATCH_SIZE", "DATALOADER.TRAIN_U.")
+_PROTOCOL_KEYS = ("INPUT.SIZE", "OPTIM.MAX_EPOCH", "DATALOADER.TRAIN_X.BATCH_SIZE")
+_PROTOCOL_SECTIONS = ("TRAIN.", "TEST.", "MODEL.", "DATASET.", "DATALOADER.TRAIN_U.")
 _PAPERS = "as in the paper"
 
 
@@ -93,7 +93,7 @@ class Column:
 
 
 def is_protocol(key: str) -> bool:
-    return key.startswith(_PROTOCOL)
+    return key in _PROTOCOL_KEYS or key.startswith(_PROTOCOL_SECTIONS)
 
 
 def read_columns(

@@ -23,10 +23,10 @@ class Table:
     def render(self, style: str) -> str:
         body = escaping.table(self.header, self.rows, style)
         if style == "latex":
-            notes = "".join(f"\n\\par {escaping.for_latex(note)}" for note in self.notes)
+            footer = "".join(f"\n\\par {escaping.for_latex(note)}" for note in self.notes)
             return (
                 f"\\begin{{table}}[!htp]\n\\centering\\small\n\\caption{{{escaping.for_latex(self.title)}}}\n{body}\n"
-                f"\\par\\medskip\\raggedright\\footnotesize{notes}\n\\end{{table}}"
+                f"\\par\\medskip\\raggedright\\footnotesize{footer}\n\\end{{table}}"
             )
         if style == "markdown":
             title, *notes = map(escaping.for_markdown, [self.title, *self.notes])

@@ -34,7 +34,7 @@ def read_steps(lines: Iterable[str]) -> Iterator[Elapsed]:
         if match := _STEP_LINE.search(line):
             steps = int(match[2])
             epochs[match[1]] = Elapsed(steps, steps * float(match[3]), steps * float(match[4]))
-            yield Elapsed(*map(sum, zip(*epochs.values(), strict=True)))  # type: ignore[arg-type]
+            yield Elapsed(*map(sum, zip(*epochs.values(), strict=True)))
 
 
 def time_command(command: str, warmup: int, steps: int) -> Timing:

@@ -1,0 +1,65 @@
+"""The manual says what the code does."""
+
+import re
+
+import pytest
+from support import REPOSITORY, TINY, pairs, spawn
+
+from semalign.config.keys import SHARED_OPTIONS
+from semalign.methods import Method, all_methods
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+
+
+def page(name):
+    return (REPOSITORY / "docs" / name).read_text("utf-8")
+
+
+def example(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)[-1]
+
+
+def test_the_example_of_a_new_method_runs_in_a_sweep_and_is_reported(miniatures, tmp_path):
+    (tmp_path / "soft_match.py").write_text(example("adding-a-method.md", "python"))
+    (tmp_path / "soft_match.yaml").write_text(example("adding-a-method.md", "yaml"))
+    settings = {key: value for key, value in TINY.items() if key != "DATASET.NAME"} | {"DATASET.NUM_LABELED": 21}
+    flags = ["--root", miniatures, "--output-dir", "runs", "--targets", "photo", "--runs-per-device", 2]
+    swept = spawn("sweep", "soft_match.yaml", *flags, *pairs(settings), cwd=tmp_path)
+    assert swept.returncode == 0, swept.stderr
+    assert re.search(r"^SoftMatch\S* +\d+\.\d", spawn("report", "runs", cwd=tmp_path).stdout, re.MULTILINE)
+
+
+def row(key, option):
+    def shown(value):
+        return f"`{value:.4g}`" if isinstance(value, float) else f"`{value}`" if value not in ("", ()) else "empty"
+
+    others = ", ".join(shown(choice) for choice in option.choices if choice != option.default)
+    default = (
+        f"{shown(option.default)} (or {others})" if others else shown(option.default) + " only" * len(option.choices)
+    )
+    return f"| `{key}` | {default} | {option.help} |"
+
+
+def own_options(method):
+    """Less the shared ones, and of an optimiser's node only the rate."""
+    return {
+        key: option
+        for key, option in method.options.items()
+        if (method is Method or option != Method.options.get(key)) and not re.search(r"_OPTIM\.(?!LR$)", key)
+    }
+
+
+def test_the_config_reference_has_every_key_with_its_default():
+    shipped = [method for method in all_methods().values() if method.__module__.startswith("semalign.")]
+    tables = [SHARED_OPTIONS, *map(own_options, [Method, *shipped])]
+    rows = {row(key, option) for table in tables for key, option in table.items()}
+    assert {line for line in page("config.md").splitlines() if line.startswith("| `")} == rows
+
+
+@pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
+def test_links_lead_somewhere(file):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", file.read_text("utf-8")):
+        target = file.parent / path if path else file
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
