@@ -155,6 +155,6 @@ def test_losses_gradients_and_new_weights(case, dtype, tmp_path):
         "statistics": distance([ours[name] for name in statistics], [theirs[name] for name in statistics]),
     }
     print(f"Relative distance, {case}, {dtype}:", ", ".join(f"{name} {value:.0e}" for name, value in distances.items()))
-    # In fp32 a few ReLUs on the edge of zero fall the other way, which moves the gradient.
+    # fp64 shows that the steps are the same. In fp32, rounding alone moves such a network's gradient by 1e-3.
     assert max(distances.values()) < (1e-11 if dtype == torch.float64 else 2e-2)
     assert distances["losses"] < 1e-4

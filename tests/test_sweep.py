@@ -65,7 +65,7 @@ def test_a_slip_is_refused_before_any_run(tmp_path, text, words, cause):
 
 
 def test_a_sweep_is_interrupted_resumes_carries_on_past_a_failure_and_skips_what_is_done(images, tmp_path, said):
-    settings = TINY | {"DATASET.NUM_LABELED": 18, "OPTIM.MAX_EPOCH": 40}
+    settings = TINY | {"DATASET.NUM_LABELED": 18, "OPTIM.MAX_EPOCH": 12}
     broken = {"trainer": "ERM", "label": "=broken <b>", "settings": {"DATALOADER.TRAIN_X.BATCH_SIZE": 2}}
     grid = {"trainers": ["FixMatch", broken, "ERM"], "datasets": ["folder"], "targets": ["d"], "settings": settings}
     (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(grid))
@@ -85,7 +85,7 @@ def test_a_sweep_is_interrupted_resumes_carries_on_past_a_failure_and_skips_what
     assert "1 of 3 runs failed" in ended.stderr
     assert "broken_b/d/seed1: A batch of 2 is too small" in ended.stderr
     assert "Resuming from epoch" in (first / "log.txt").read_text()
-    train(images, tmp_path.parent / "unbroken", {"TRAINER.NAME": "FixMatch", "OPTIM.MAX_EPOCH": 40})
+    train(images, tmp_path.parent / "unbroken", {"TRAINER.NAME": "FixMatch", "OPTIM.MAX_EPOCH": 12})
     assert same_weights(first, tmp_path.parent / "unbroken")
 
     before = snapshot(tmp_path)
@@ -93,7 +93,7 @@ def test_a_sweep_is_interrupted_resumes_carries_on_past_a_failure_and_skips_what
     assert snapshot(tmp_path) == before
     assert "OPTIM.LR was 0.003" in refusal(run, "sweep", *arguments, "OPTIM.LR", 1)
     run("report", tmp_path)
-    assert f"FixMatch  {json.loads((first / 'result.json').read_text())['accuracy']:.1f}" in said()
+    assert f"FixMatch† {json.loads((first / 'result.json').read_text())['accuracy']:.1f}" in " ".join(said().split())
 
 
 def test_each_visible_gpu_gets_its_runs(monkeypatch):

@@ -5,7 +5,7 @@ DATASET:
   NUM_LABELED: 90  # 3 for each digit and source style
 
 INPUT:
-  SIZE: (64, 64)
+  SIZE: (48, 48)
   TRANSFORMS: [random_translation, normalize]  # a mirrored digit is no digit
 
 OPTIM:

@@ -27,7 +27,8 @@ def _phase(images: Tensor) -> Tensor:
 
 def phase_only(images: Tensor) -> Tensor:
     """The image at a constant Fourier amplitude: its outline, on grey."""
-    outline = torch.fft.irfft2(_phase(images), s=images.shape[2:])
+    raised = images - images.amin((2, 3), keepdim=True)  # the same phase, and a flat image is exactly zero
+    outline = torch.fft.irfft2(_phase(raised), s=images.shape[2:])
     spread, mean = torch.std_mean(outline, dim=(1, 2, 3), keepdim=True)
     return _as_image(128 + _OUTLINE_CONTRAST * (outline - mean) / spread.clamp(min=1e-4))
 

@@ -85,6 +85,7 @@ class Grid:
         runs: dict[str, Run] = {}
         for seed, (name, dataset, place), row, point in itertools.product(self.seeds, cells, self.trainers, points):
             settings = dataset | row.config | self.settings | row.settings | place | point | overrides
+            settings = self._without_other_files_keys(settings, row)
             settings |= {"TRAINER.NAME": row.trainer, "SEED": seed} | ({"LABEL": row.label} if row.label else {})
             variant = [f"{key.rpartition('.')[2]}={value}" for key, value in point.items() if key != _BUDGET]
             steps = [
@@ -98,6 +99,12 @@ class Grid:
             if runs.setdefault(str(run.folder).casefold(), run) is not run:
                 raise SemAlignError(f"The sweep has {run.folder} twice. Remove one, or give each trainer a `label`.")
         return list(runs.values())
+
+    def _without_other_files_keys(self, settings: Settings, row: Row) -> Settings:
+        """Only its own runs load a `FILE.py:Name` trainer, so the others would not know its keys."""
+        others = {each.trainer for each in self.trainers if ".py:" in each.trainer} - {row.trainer}
+        nodes = tuple(f"TRAINER.{trainer.rpartition(':')[2].upper()}." for trainer in others)
+        return {key: value for key, value in settings.items() if not key.startswith(nodes)}
 
     def _cells(self, overrides: Settings) -> Iterator[tuple[str, Settings, Settings]]:
         """Each dataset's name and settings, with each label budget and target."""
