@@ -107,3 +107,11 @@ def test_a_preempted_slurm_job_is_queued_again_with_the_same_arguments():
     again = _Requeued(received.append).checkpoint(["--output-dir", "run"])
     again.result()
     assert received == [["--output-dir", "run"]]
+
+
+def test_a_job_that_slurm_requeues_before_submitit_can_leaves_no_failure():
+    def preempted(_):
+        raise subprocess.CalledProcessError(-signal.SIGTERM, ["scontrol", "requeue", "1_0"])
+
+    with pytest.raises(SystemExit):  # submitit stores any Exception as the job's result
+        _Requeued(preempted)([])

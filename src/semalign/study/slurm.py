@@ -1,5 +1,7 @@
 """Running a sweep as one Slurm job array."""
 
+import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,11 @@ class _Requeued:
             self.train(arguments)
         except SemAlignError as error:
             return " ".join(str(error).splitlines())
+        except subprocess.CalledProcessError as error:
+            if error.cmd[0] != "scontrol":
+                raise
+            # Slurm is requeueing the job itself, and its SIGTERM hit submitit's own request. That is no failure.
+            sys.exit(1)
         return None
 
     def checkpoint(self, arguments: Sequence[str]) -> Any:
