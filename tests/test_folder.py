@@ -104,6 +104,8 @@ def test_a_table_as_people_save_it(with_table, content):
         (TABLE + "a/cat/1.png,big,cat,x\n", "more cells than the header"),
         (TABLE + 'a/cat/1.png,"cat,x\n', "not valid CSV"),
         ("", "must name the columns"),
+        (TABLE.partition("\n")[0], "no rows below its header"),
+        (TABLE + "a/cat/1.png,cat\0,x\n", "line 6 has a control character"),
     ],
 )
 def test_a_doubtful_table_is_refused(with_table, content, cause):

@@ -97,6 +97,7 @@ def _terminate(number: int, _: object) -> None:
 def run_command(main: Callable[[], object]) -> None:
     """Run a command so that a refusal, Ctrl-C or SIGTERM ends in a line or two, not a traceback."""
     signal.signal(signal.SIGTERM, _terminate)
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", message="Image size .* exceeds limit")  # we have a limit of our own
     try:
         with transcript():

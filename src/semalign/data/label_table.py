@@ -59,8 +59,12 @@ def read_label_table(path: Path) -> list[Entry]:
         entry = Entry(clean_path(cells.get("path", "")), clean_name(cells.get("label", "")), domain)
         if not entry.path or not entry.domain:
             raise SemAlignError(f"{where} has no {'domain' if entry.path else 'path'}. Fill it in, or delete the row.")
+        if any(unicodedata.category(char) == "Cc" for char in "".join(entry)):
+            raise SemAlignError(f"{where} has a control character, in {tuple(entry)}. Remove it.")
         if entry.class_name in _MISSING:
             raise SemAlignError(f"{where}: is '{entry.class_name}' a class? Leave an unlabeled image's label blank.")
         if entries.setdefault(entry.path, entry) != entry:
             raise SemAlignError(f"{where} lists {entry.path} again, with another label or domain. Keep one row.")
+    if not entries:
+        raise SemAlignError(f"{path} has no rows below its header. List the images there.")
     return list(entries.values())

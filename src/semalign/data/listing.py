@@ -57,6 +57,8 @@ def read_list(path: Path) -> list[tuple[str, int]]:
         if not (row := _LIST_ROW.fullmatch(line.strip())):
             raise SemAlignError(f"{path}, line {number}: expected `path label`, found {line[:80]!r}.")
         rows.append((clean_path(row["path"].rstrip(" ;,")), int(row["label"])))
+    if not rows:
+        raise SemAlignError(f"The list {path} is empty. Get a fresh copy.")
     return rows
 
 
