@@ -28,7 +28,11 @@ _SECTIONS = {
     "confusion": ("Confusion matrix", "Each cell counts images."),
     "tsne": ("Feature space", "t-SNE of the features. A higher Fisher ratio means classes that lie further apart."),
     "prototypes": ("Class prototypes", "Cosines between the classes' prototypes."),
-    "gradcam": ("Where the model looks", "Grad-CAM for the predicted class, on images that it did not train on."),
+    "gradcam": (
+        "Where the model looks",
+        "Grad-CAM for the predicted class, on images that it did not train on. It is as coarse as the last feature "
+        "map: in a ResNet, one cell for 32 × 32 pixels.",
+    ),
     "augmentations": ("Augmentations", "The last three are SemAlign's own; other methods do not train on them."),
 }
 
