@@ -38,6 +38,18 @@ def semalign_and_batch(changes=None):
     return method, Batch(torch.randint(7, (3, 4)), 3, weak=weak, strong=weak | 1)
 
 
+def test_settling_the_weak_views_terms_early_changes_no_gradient():
+    whole, batch = semalign_and_batch()
+    early = copy.deepcopy(whole.double())
+    early.backpropagate = torch.Tensor.backward
+    for method in (whole, early):
+        torch.manual_seed(1)
+        terms = method.step(batch).losses
+        sum(terms.values()).backward()
+    assert not terms["alignment"].requires_grad
+    torch.testing.assert_close([each.grad for each in early.parameters()], [each.grad for each in whole.parameters()])
+
+
 def test_semaligns_step_against_its_equations():
     method, batch = semalign_and_batch()
     with torch.no_grad():

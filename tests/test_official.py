@@ -140,10 +140,13 @@ def test_losses_gradients_and_new_weights(case, dtype, tmp_path):
 
     method.before_epoch([Batch(batch.labels, 3, plain=batch.labeled(batch.plain))])
     random.seed(1), torch.manual_seed(1)
+    optimizers = Optimizers(method, cfg)
+    method.backpropagate = optimizers.backpropagate
     losses = method.step(batch).losses
+    with mock.patch.object(torch.optim.Optimizer, "zero_grad"):
+        optimizers.minimize(sum(losses.values()))
     trained = [name for name, tensor in theirs.items() if tensor.requires_grad]
-    gradients = torch.autograd.grad(sum(losses.values()), [ours[name] for name in trained], retain_graph=True)
-    Optimizers(method, cfg).minimize(sum(losses.values()))
+    gradients = [ours[name].grad for name in trained]
 
     expected = {LOSS_NAMES[name]: value for name, value in summary.items() if name in LOSS_NAMES}
     assert expected.keys() == losses.keys()

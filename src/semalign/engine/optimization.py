@@ -52,8 +52,11 @@ class Optimizers:
         for node, optimizer in self.by_node.items():
             optimizer.param_groups[0]["lr"] = learning_rate(self._options[node], epoch)
 
-    def minimize(self, loss: Tensor) -> None:
+    def backpropagate(self, loss: Tensor) -> None:
         self._scaler.scale(loss).backward()
+
+    def minimize(self, loss: Tensor) -> None:
+        self.backpropagate(loss)
         for optimizer in self.by_node.values():
             if any(parameter.grad is not None for parameter in optimizer.param_groups[0]["params"]):
                 self._scaler.step(optimizer)

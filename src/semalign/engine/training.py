@@ -48,6 +48,7 @@ class Training:
         self.method = find_method(cfg.TRAINER.NAME)(build_backbone(cfg), dataset.class_names, cfg).to(self.device)
         self.method.backbone.accelerate(cfg.TRAIN.PRECISION, cfg.TRAIN.COMPILE)
         self.optimizers = Optimizers(self.method, cfg)
+        self.method.backpropagate = self.optimizers.backpropagate
 
         self.pixels = DatasetPixels(dataset, cfg, self.device)
         self.pixels.train.keep_on_gpu()

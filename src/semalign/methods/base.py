@@ -1,7 +1,7 @@
 """The parts that methods share."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -36,6 +36,7 @@ class Method(nn.Module):
     node_aliases: ClassVar[tuple[str, ...]] = ()  # the TRAINER nodes that the official code reads
     uses_unlabeled: ClassVar[bool] = True
     views: tuple[str, ...] = ("weak", "strong")
+    backpropagate: Callable[[Tensor], None] | None = None  # set by the run that trains it
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -79,6 +80,13 @@ class Method(nn.Module):
 
     def step(self, batch: Batch) -> Step:
         raise NotImplementedError
+
+    def settled(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The terms, backpropagated at once, which frees their passes' memory. No later term may share a pass."""
+        if self.backpropagate is None:
+            return terms
+        self.backpropagate(torch.stack(list(terms.values())).sum())
+        return {name: term.detach() for name, term in terms.items()}
 
     def features(self, view: Iterable[Tensor]) -> Tensor:
         """(groups, images, width), from one backbone pass for each group."""

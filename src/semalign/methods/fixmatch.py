@@ -30,6 +30,6 @@ class FixMatch(Method):
     def step(self, batch: Batch) -> Step:
         with torch.no_grad():
             pseudo = self.pseudo_label(self.features(batch.weak))
-        supervised = self.supervised_loss(batch, self.features(batch.labeled(batch.weak)))
+        losses = self.settled({"supervised": self.supervised_loss(batch, self.features(batch.labeled(batch.weak)))})
         unsupervised = self.consistency_loss(batch, self.sampled_logits(self.features(batch.strong)), pseudo)
-        return Step({"supervised": supervised, "unsupervised": unsupervised}, pseudo)
+        return Step(losses | {"unsupervised": unsupervised}, pseudo)

@@ -63,21 +63,21 @@ class SemAlign(Method):
         return self.restyle(originals, rng) if self.restyle else originals
 
     def step(self, batch: Batch) -> Step:
+        def counted(values: Tensor) -> Tensor:
+            return batch.unlabeled(values) if self.settings.UNLABELED_ONLY else values
+
+        def scaled(means: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {name: batch.scale * mean for name, mean in means.items()}
+
         features = self.features(batch.weak)
-        supervised = self.supervised_loss(batch, batch.labeled(features))
-        strong_logits = self.sampled_logits(self.features(batch.strong))
-        pseudo = all_pseudo = self.pseudo_label(features)
-        if self.settings.UNLABELED_ONLY:
-            features, strong_logits = batch.unlabeled(features), batch.unlabeled(strong_logits)
-            pseudo = self.pseudo_label(features)
+        pseudo = self.pseudo_label(counted(features))
+        terms = {"supervised": self.supervised_loss(batch, batch.labeled(features))}
+        terms = self.settled(terms | scaled(self._feature_terms(counted(features).flatten(0, 1), pseudo)))
+
+        strong_logits = counted(self.sampled_logits(self.features(batch.strong)))
+        terms["unsupervised"] = self.consistency_loss(batch, strong_logits, pseudo)
         output_terms, k = self._output_terms(pseudo.logits, strong_logits)
-        terms = self._feature_terms(features.flatten(0, 1), pseudo) | output_terms
-        return Step(
-            {"supervised": supervised, "unsupervised": self.consistency_loss(batch, strong_logits, pseudo)}
-            | {name: batch.scale * term for name, term in terms.items()},
-            all_pseudo,
-            {"k": k},
-        )
+        return Step(terms | scaled(output_terms), self.pseudo_label(features), {"k": k})
 
     def _feature_terms(self, features: Tensor, pseudo: PseudoLabels) -> dict[str, Tensor]:
         """L_feat, eq. 8."""

@@ -49,12 +49,11 @@ class UPCSC(StyleMatch):
         views = self.perturbed_views(batch)
         base = self.step_on(batch, views)
         assert base.pseudo_labels is not None
+        losses = self.settled(base.losses)
         # Unlike the base passes, each of these mixes the domains.
         features = self.features(batch.unlabeled(view).flatten(0, 1) for view in [batch.weak, *views.values()])
         probabilities = batch.unlabeled(base.pseudo_labels.probabilities).flatten(0, 1).repeat(len(features), 1)
-        return replace(
-            base, losses=base.losses | {"contrastive": self._contrastive(features.flatten(0, 1), probabilities)}
-        )
+        return replace(base, losses=losses | {"contrastive": self._contrastive(features.flatten(0, 1), probabilities)})
 
     def _contrastive(self, features: Tensor, probabilities: Tensor) -> Tensor:
         points = F.normalize(self.project_features(features), dim=1)
