@@ -40,8 +40,10 @@ def untrained(name, side):
     return Classifier(backbone, Readout(torch.randn(3, backbone.width)), "abc").eval()
 
 
-def test_on_a_linear_head_grad_cam_is_the_class_activation_map():
+@pytest.mark.parametrize("is_cosine", [False, True])
+def test_on_a_resnet_grad_cam_is_the_class_activation_map(is_cosine):
     classifier, pixels = untrained("test_resnet", 96), 255 * torch.rand(2, 3, 96, 96)
+    classifier.unit_features = is_cosine
     heat, guesses = grad_cam(classifier, pixels)
     maps = classifier.backbone.network.forward_features(classifier.backbone.standardize(pixels))
     expected = F.interpolate(

@@ -31,9 +31,11 @@ def grad_cam(classifier: Classifier, pixels: Tensor) -> tuple[Tensor, Tensor] | 
     hooks = [network.blocks[-1].register_forward_pre_hook(lambda _, x: captured.append(x[0]))] if is_vit else []
     with torch.enable_grad():
         last = network.forward_features(backbone.standardize(pixels).requires_grad_())
-        logits = classifier.logits_of(network.forward_head(last))
+        features = network.forward_head(last)
+        guesses = classifier.logits_of(features).argmax(1)
         maps = captured[0] if is_vit else last
-        (gradients,) = torch.autograd.grad(logits.amax(1).sum(), maps)
+        # Before a cosine head's normalisation: through it the map would sum to zero, and miss the object.
+        (gradients,) = torch.autograd.grad((features * classifier.weight[guesses]).sum(), maps)
     for hook in hooks:
         hook.remove()
     both = torch.stack([maps.detach(), gradients])
@@ -45,4 +47,4 @@ def grad_cam(classifier: Classifier, pixels: Tensor) -> tuple[Tensor, Tensor] | 
         both = both.movedim(-1, 2)
     heat = (both[0] * both[1].mean((2, 3), keepdim=True)).sum(1, keepdim=True).relu()
     heat = F.interpolate(heat, pixels.shape[2:], mode="bilinear")[:, 0]
-    return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12), logits.argmax(1)
+    return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12), guesses
