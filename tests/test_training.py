@@ -126,8 +126,10 @@ def test_no_train_writes_nothing(images, tmp_path):
 
 @pytest.mark.parametrize(("engine", "stop"), [("builtin", signal.SIGINT), ("auto", signal.SIGTERM)])
 def test_ctrl_c_and_sigterm_end_cleanly(images, tmp_path, engine, stop):
-    command = [*COMMAND, "train", *train_arguments(images, tmp_path, {"OPTIM.MAX_EPOCH": 9999}, engine=engine)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    command = [*COMMAND, "train", *train_arguments(images, tmp_path, {"OPTIM.MAX_EPOCH": 200}, engine=engine)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background job, which pytest may be, ignores Ctrl-C and passes that on.
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **pipes) as process:
         next(line for line in process.stdout if line.startswith("epoch [3/"))
         process.send_signal(stop)
         errors = process.communicate()[1]
