@@ -8,7 +8,7 @@ MAPPED = ["trainers", "datasets", "configs", "tools"]
 EXTRAS = {
     "dassl": ["wilds", "pandas", "six", "ftfy", "regex"],
     "slurm": ["submitit>=1.5"],
-    "onnx": ["onnx>=1.17", "onnxscript>=0.2", "onnxruntime>=1.20"],
+    "onnx": ["torch>=2.9", "onnx>=1.19.1", "onnxscript>=0.6.2", "onnxruntime>=1.20"],
 }
 EXTRAS["test"] = [
     *(package for extra in EXTRAS.values() for package in extra),

@@ -54,7 +54,7 @@ def write_onnx(classifier: Classifier, path: Path) -> None:
                 (torch.zeros(2, 3, *size),),
                 input_names=["images"],
                 output_names=["probabilities", "logits"],
-                dynamic_shapes={"images": {0: torch.export.Dim("batch", max=2**31)}},  # torch 2.6 needs a bound
+                dynamic_shapes={"images": {0: torch.export.Dim("batch")}},
                 dynamo=True,
                 verbose=False,
             )
