@@ -1,6 +1,6 @@
 """SemAlign: FixMatch with a stochastic head, features aligned to language, and no image wasted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -45,6 +45,8 @@ class SemAlign(Method):
         "BANK_SIZE": Option(256, "entries in the amplitude bank", minimum=1, maximum=65536),
         "UNLABELED_ONLY": Option(False, "keep labeled images out of the unsupervised terms"),
         "K_PER_DOMAIN": Option(False, "choose k for each domain, not for the step"),
+        "POOL_BATCH_NORM": Option(False, "not in the paper: BatchNorm takes its statistics from all domains at once"),
+        "HEAD_FROM_MEANS": Option(False, "not in the paper: the head starts from the labeled images' class means"),
     }
 
     def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:
@@ -58,6 +60,18 @@ class SemAlign(Method):
             embeddings = initial_prototypes(class_names, backbone.width, settings, cfg.SEED)
             alpha = settings.RFR_ALPHA if settings.APPLY_ORTH else 1
             self.prototypes = Prototypes(embeddings, backbone.width, alpha=alpha, reduction=settings.RFR_REDUCTION)
+
+    @torch.no_grad()
+    def before_training(self, labeled_batches: Iterable[Batch]) -> None:
+        if self.settings.HEAD_FROM_MEANS:
+            features, labels = zip(*((self.features(b.plain), b.labels) for b in labeled_batches), strict=True)
+            self.head.point_at_class_means(torch.cat(features).flatten(0, 1), torch.cat(labels).flatten())
+
+    def features(self, view: Iterable[Tensor]) -> Tensor:
+        if not self.settings.POOL_BATCH_NORM:
+            return super().features(view)
+        groups = list(view)
+        return self.backbone(torch.cat(groups)).unflatten(0, (len(groups), -1))
 
     def before_strong_view(self, originals: Tensor, rng: np.random.Generator) -> Tensor:
         return self.restyle(originals, rng) if self.restyle else originals
