@@ -44,6 +44,11 @@ def test_a_stored_run_resumes_with_all_its_state(stored, images):
     assert torch.equal(after["method"]["prototypes.embeddings"], before["method"]["prototypes.embeddings"])
 
 
+def test_a_key_that_is_newer_than_a_stored_run_stood_at_its_default(stored, images):
+    changes = SETTINGS | {"TRAINER.SEMALIGN.POOL_BATCH_NORM": True}
+    assert "POOL_BATCH_NORM was False, now True" in refusal(train, images, stored / RUN, changes)
+
+
 def test_a_stored_run_is_evaluated_and_its_sweep_reported(stored, images, said):
     accuracy = json.loads((stored / RUN / "result.json").read_text())["accuracy"]
     run("report", stored / "sweep")

@@ -39,6 +39,14 @@ def settings_identity(cfg: CfgNode) -> Settings:
     return json.loads(json.dumps(identity))
 
 
+def identity_changes(stored: Settings, identity: Settings) -> list[str]:
+    """In words. A key that is newer than the stored run stood at its default there."""
+    if stored["TRAINER.NAME"] == identity["TRAINER.NAME"]:
+        options = options_of(find_method(identity["TRAINER.NAME"]))
+        stored = json.loads(json.dumps({key: option.default for key, option in options.items()})) | stored
+    return [f"{key} was {stored[key]}, now {now}" for key, now in identity.items() if stored.get(key, now) != now]
+
+
 def data_identity(dataset: Dataset) -> Settings:
     listing = json.dumps([dataset.class_names, dataset.split.labeled, [item.path for item in dataset.split.unlabeled]])
     return {

@@ -31,11 +31,12 @@ class RunFolder:
         return record["identity"]
 
     def check_same_run(self, identity: Settings) -> None:
-        stored = self.stored_identity() or {}
-        if changed := [key for key in identity if stored.get(key, identity[key]) != identity[key]]:
-            listing = "; ".join(f"{key} was {stored[key]}, now {identity[key]}" for key in changed)
+        from semalign.engine.identity import identity_changes  # it brings torch, which `report` does without
+
+        stored = self.stored_identity()
+        if stored and (changes := identity_changes(stored, identity)):
             raise SemAlignError(
-                f"{self.path} holds a run with other settings: {listing}.\nChoose another --output-dir."
+                f"{self.path} holds a run with other settings: {'; '.join(changes)}.\nChoose another --output-dir."
             )
 
     @contextmanager
