@@ -19,7 +19,10 @@ def dry_run(said, *arguments):
     return said().splitlines()
 
 
-@pytest.mark.parametrize(("name", "count"), [("table1", 800), ("table2", 180), ("table3", 12), ("small", 80)])
+RUNS = {"table1": 800, "table2": 180, "table3": 12, "pacs": 60, "small": 80, "small_choices": 48, "small_plus": 24}
+
+
+@pytest.mark.parametrize(("name", "count"), RUNS.items())
 def test_the_shipped_sweeps(said, tmp_path, name, count):
     lines = dry_run(said, f"configs/sweeps/{name}.yaml", "--output-dir", tmp_path / "out")
     assert (lines[-1], len(set(lines))) == (f"{count} runs", count + 1)

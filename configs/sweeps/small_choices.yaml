@@ -1,0 +1,14 @@
+# The other readings of the paper, one at a time, on the small protocol. Report it together with small.yaml.
+trainers:
+  - {trainer: SemAlign, label: "SemAlign, T 0.01", settings: {TRAINER.SEMALIGN.TEMPERATURE: 0.01}}
+  - {trainer: SemAlign, label: "SemAlign, T 1", settings: {TRAINER.SEMALIGN.TEMPERATURE: 1}}
+  - {trainer: SemAlign, label: "SemAlign, soft targets", settings: {TRAINER.SEMALIGN.SA_TARGET: soft}}
+  - {trainer: SemAlign, label: "SemAlign, unmasked L_con", settings: {TRAINER.SEMALIGN.MASK_CON: False}}
+  - {trainer: SemAlign, label: "SemAlign, unlabeled only", settings: {TRAINER.SEMALIGN.UNLABELED_ONLY: True}}
+  - {trainer: SemAlign, label: "SemAlign, k for each domain", settings: {TRAINER.SEMALIGN.K_PER_DOMAIN: True}}
+datasets: [pacs]
+labels_per_class: [10]
+seeds: [1, 2]
+settings:
+  INPUT.SIZE: 128
+  OPTIM.MAX_EPOCH: 2
