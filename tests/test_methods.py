@@ -20,6 +20,7 @@ from semalign.engine import builtin
 from semalign.engine.meter import EpochMeter
 from semalign.methods import Batch, PseudoLabels, Step, find_method
 from semalign.models.heads import StochasticHead
+from semalign.models.style_mixing import mix_style, style_of
 from semalign.models.weights import build_backbone
 
 
@@ -127,6 +128,22 @@ def test_pooled_batch_norm_is_one_pass_whose_images_keep_their_groups():
     together = method.backbone(batch.weak.flatten(0, 1))
     torch.testing.assert_close(method.features(batch.weak)[1], together[8:16])
     assert not torch.allclose(method.backbone(batch.weak[1]), together[8:16], atol=1e-3)
+
+
+def test_mixing_moves_each_channels_mean_and_deviation_towards_the_donors():
+    maps, donors = torch.tensor([[[[1.0, 3.0]]]]), torch.tensor([[[[4.0, 14.0]]]])  # 2 ± 1, and 9 ± 5
+    mixed = mix_style(maps, style_of(donors), torch.tensor([0.75]))
+    torch.testing.assert_close(mixed, torch.tensor([[[[3.75 - 2, 3.75 + 2]]]]))
+
+
+def test_mixed_styles_reach_the_strong_view_only():
+    method, batch = semalign_and_batch({"MIX_STYLE": True})
+    untouched = method.features(batch.weak)
+    with method.mixer.lending():
+        assert torch.equal(method.features(batch.weak), untouched)
+    with method.mixer.borrowing():
+        assert not torch.allclose(method.features(batch.weak), untouched, atol=1e-3)
+    assert torch.equal(method.features(batch.weak), untouched)
 
 
 def test_the_head_points_from_the_classes_centre_to_each_mean_and_an_absent_class_stays():

@@ -2,6 +2,7 @@
 trainers:
   - {trainer: SemAlign, label: "SemAlign, pooled BatchNorm", settings: {TRAINER.SEMALIGN.POOL_BATCH_NORM: True}}
   - {trainer: SemAlign, label: "SemAlign, head from means", settings: {TRAINER.SEMALIGN.HEAD_FROM_MEANS: True}}
+  - {trainer: SemAlign, label: "SemAlign, MixStyle", settings: {TRAINER.SEMALIGN.MIX_STYLE: True}}
   - {trainer: SemAlign, label: "SemAlign, plus", config: configs/trainers/SemAlign/plus.yaml}
 datasets: [pacs]
 labels_per_class: [10]
