@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: test lint demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .
