@@ -21,7 +21,6 @@ from semalign.log import transcript
 REPOSITORY = Path(__file__).parent.parent
 FIXTURES = Path(__file__).parent / "fixtures"
 TRAINERS = ["ERM", "FixMatch", "StyleMatch", "FBCSA", "DGWM", "UPCSC", "SemAlign"]
-PLUS = "configs/trainers/SemAlign/plus.yaml"
 COMMAND = [sys.executable, "-m", "semalign.tools"]
 
 HAS_DASSL = importlib.util.find_spec("dassl") is not None

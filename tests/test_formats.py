@@ -45,8 +45,12 @@ def test_a_stored_run_resumes_with_all_its_state(stored, images):
 
 
 def test_a_key_that_is_newer_than_a_stored_run_stood_at_its_default(stored, images):
-    changes = SETTINGS | {"TRAINER.SEMALIGN.POOL_BATCH_NORM": True}
-    assert "POOL_BATCH_NORM was False, now True" in refusal(train, images, stored / RUN, changes)
+    file, key = stored / RUN / "run.json", "TRAINER.SEMALIGN.K_PER_DOMAIN"
+    older = json.loads(file.read_text())
+    del older["identity"][key]
+    file.write_text(json.dumps(older))
+    assert "K_PER_DOMAIN was False, now True" in refusal(train, images, stored / RUN, SETTINGS | {key: True})
+    assert train(images, stored / RUN, SETTINGS) == json.loads((stored / RUN / "result.json").read_text())
 
 
 def test_a_stored_run_is_evaluated_and_its_sweep_reported(stored, images, said):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import ImageOps
-from support import CLASS_NAMES, ENGINES, PLUS, TINY, TRAINERS, config, make_folder, refusal, same_weights, train
+from support import CLASS_NAMES, ENGINES, TINY, TRAINERS, config, make_folder, refusal, same_weights, train
 from torch.nn import functional as F
 
 from semalign import losses
@@ -19,8 +19,6 @@ from semalign.data.readers import read_dataset
 from semalign.engine import builtin
 from semalign.engine.meter import EpochMeter
 from semalign.methods import Batch, PseudoLabels, Step, find_method
-from semalign.models.heads import StochasticHead
-from semalign.models.style_mixing import mix_style, style_of
 from semalign.models.weights import build_backbone
 
 
@@ -123,43 +121,6 @@ def test_each_open_choice_has_an_effect(key, value, term):
     assert default != chosen
 
 
-def test_pooled_batch_norm_is_one_pass_whose_images_keep_their_groups():
-    method, batch = semalign_and_batch({"POOL_BATCH_NORM": True})
-    together = method.backbone(batch.weak.flatten(0, 1))
-    torch.testing.assert_close(method.features(batch.weak)[1], together[8:16])
-    assert not torch.allclose(method.backbone(batch.weak[1]), together[8:16], atol=1e-3)
-
-
-def test_mixing_moves_each_channels_mean_and_deviation_towards_the_donors():
-    maps, donors = torch.tensor([[[[1.0, 3.0]]]]), torch.tensor([[[[4.0, 14.0]]]])  # 2 ± 1, and 9 ± 5
-    mixed = mix_style(maps, style_of(donors), torch.tensor([0.75]))
-    torch.testing.assert_close(mixed, torch.tensor([[[[3.75 - 2, 3.75 + 2]]]]))
-
-
-def test_mixed_styles_reach_the_strong_view_only():
-    method, batch = semalign_and_batch({"MIX_STYLE": True})
-    untouched = method.features(batch.weak)
-    with method.mixer.lending():
-        assert torch.equal(method.features(batch.weak), untouched)
-    with method.mixer.borrowing():
-        assert not torch.allclose(method.features(batch.weak), untouched, atol=1e-3)
-    assert torch.equal(method.features(batch.weak), untouched)
-
-
-def test_the_head_points_from_the_classes_centre_to_each_mean_and_an_absent_class_stays():
-    head = StochasticHead(2, 3)
-    absent = head.weight[1].tolist()
-    head.point_at_class_means(torch.tensor([[5.0, 0], [0, 2], [7, 0]]), torch.tensor([0, 2, 2]))
-    cos, sin = math.cos(math.pi / 8), math.sin(math.pi / 8)  # the means are at 0 and 45 degrees
-    torch.testing.assert_close(head.weight, torch.tensor([[sin, -cos], absent, [-sin, cos]]))
-
-
-def test_a_head_from_class_means_classifies_before_any_learning(images, tmp_path):
-    frozen = {"OPTIM.LR": 0, "TRAINER.SEMALIGN.C_OPTIM.LR": 0, "OPTIM.MAX_EPOCH": 6}
-    assert train(images, tmp_path / "plus", frozen, "--config-file", PLUS)["accuracy"] == 100
-    assert train(images, tmp_path / "plain", frozen)["accuracy"] < 100
-
-
 def test_keep_rate_pseudo_label_accuracy_and_edu_count_unlabeled_images_only():
     logits = torch.tensor([[[9.0, 0], [9, 0], [0, 9], [0, 9], [0.1, 0]]])
     meter = EpochMeter()
@@ -220,13 +181,6 @@ def test_no_target_image_changes_the_weights(own_images, tmp_path, trainer, engi
     invert(own_images.glob("d/*/*.png"))
     (own_images / "d/cat/0.png").unlink()
     train(own_images, tmp_path / "after", changes, engine=engine)
-    assert same_weights(tmp_path / "before", tmp_path / "after")
-
-
-def test_no_target_image_changes_the_weights_of_plus(own_images, tmp_path):
-    train(own_images, tmp_path / "before", {}, "--config-file", PLUS)
-    invert(own_images.glob("d/*/*.png"))
-    train(own_images, tmp_path / "after", {}, "--config-file", PLUS)
     assert same_weights(tmp_path / "before", tmp_path / "after")
 
 

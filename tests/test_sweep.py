@@ -19,7 +19,7 @@ def dry_run(said, *arguments):
     return said().splitlines()
 
 
-RUNS = {"table1": 800, "table2": 180, "table3": 12, "pacs": 60, "small": 80, "small_choices": 48, "small_plus": 32}
+RUNS = {"table1": 800, "table2": 180, "table3": 12, "pacs": 40, "small": 80, "small_choices": 48}
 
 
 @pytest.mark.parametrize(("name", "count"), RUNS.items())

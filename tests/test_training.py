@@ -7,19 +7,7 @@ import subprocess
 
 import pytest
 import torch
-from support import (
-    COMMAND,
-    ENGINES,
-    PLUS,
-    TRAINERS,
-    refusal,
-    run,
-    same_weights,
-    snapshot,
-    spawn,
-    train,
-    train_arguments,
-)
+from support import COMMAND, ENGINES, TRAINERS, refusal, run, same_weights, snapshot, spawn, train, train_arguments
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import semalign
@@ -69,15 +57,6 @@ def test_a_resumed_run_ends_as_an_unbroken_one(images, tmp_path, monkeypatch, tr
     assert [epoch["loss"] for epoch in resumed["history"]] == [epoch["loss"] for epoch in whole["history"]]
     log = (broken / "log.txt").read_text()
     assert log.index("epoch [1/2]") < log.index("Resuming from epoch 1")
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_plus_starts_its_head_once_so_a_resumed_run_ends_the_same(images, tmp_path, monkeypatch, engine):
-    plus, whole, broken = [{}, "--config-file", PLUS], tmp_path / "whole", tmp_path / "broken"
-    assert train(images, whole, *plus, engine=engine)["label"] == "SemAlign, plus"
-    break_off_in_epoch_two(monkeypatch, images, broken, *plus, engine=engine)
-    train(images, broken, *plus, engine=engine)
-    assert same_weights(whole, broken)
 
 
 def test_resuming_into_another_folder(images, tmp_path, monkeypatch):

@@ -1,8 +1,5 @@
 # The paper's own setting on PACS, where it reports 77.1 for FixMatch and 81.8 for SemAlign.
-trainers:
-  - FixMatch
-  - SemAlign
-  - {trainer: SemAlign, label: "SemAlign, plus", config: configs/trainers/SemAlign/plus.yaml}
+trainers: [FixMatch, SemAlign]
 datasets: [pacs]
 labels_per_class: [10]
 seeds: [1, 2, 3, 4, 5]

@@ -90,8 +90,6 @@ class Training:
         runtime.seed_globals(runtime.stream_seed(self.cfg.SEED, epoch, "globals"))
         self.optimizers.set_epoch(epoch)
         self.method.train()
-        if epoch == 0:
-            self.method.before_training(self.batches.labeled_pass(epoch))
         self.method.before_epoch(self.batches.labeled_pass(epoch))
         steps = min(len(self.batches), self.total_steps - epoch * len(self.batches))
         meter = EpochMeter()

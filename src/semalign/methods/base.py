@@ -71,9 +71,6 @@ class Method(nn.Module):
         """Which of its nodes sets the optimiser of a parameter outside the backbone."""
         return "C_OPTIM"
 
-    def before_training(self, labeled_batches: Iterable[Batch]) -> None:
-        """As `before_epoch`, but once in a run: a resume does not repeat it."""
-
     def before_epoch(self, labeled_batches: Iterable[Batch]) -> None:
         """May read one pass of the labeled images, as plain views."""
 

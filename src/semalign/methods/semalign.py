@@ -1,7 +1,6 @@
 """SemAlign: FixMatch with a stochastic head, features aligned to language, and no image wasted."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,7 +15,6 @@ from semalign.methods.step import Batch, PseudoLabels, Step
 from semalign.models.backbone import Backbone
 from semalign.models.prompts import TEMPLATES
 from semalign.models.prototypes import Prototypes, has_prototypes, initial_prototypes
-from semalign.models.style_mixing import StyleMixer
 
 
 class SemAlign(Method):
@@ -47,9 +45,6 @@ class SemAlign(Method):
         "BANK_SIZE": Option(256, "entries in the amplitude bank", minimum=1, maximum=65536),
         "UNLABELED_ONLY": Option(False, "keep labeled images out of the unsupervised terms"),
         "K_PER_DOMAIN": Option(False, "choose k for each domain, not for the step"),
-        "POOL_BATCH_NORM": Option(False, "not in the paper: BatchNorm takes its statistics from all domains at once"),
-        "HEAD_FROM_MEANS": Option(False, "not in the paper: the head starts from the labeled images' class means"),
-        "MIX_STYLE": Option(False, "not in the paper: strong views take on other images' feature statistics"),
     }
 
     def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:
@@ -57,25 +52,12 @@ class SemAlign(Method):
         settings = self.settings
         self.restyle: Restyle | None = None
         self.prototypes: Prototypes | None = None
-        self.mixer = StyleMixer(backbone) if settings.MIX_STYLE else None
         if settings.APPLY_EXTRA_AUG:
             self.restyle = Restyle(settings.EXTRA_AUG_PROB, settings.BANK_SIZE, cfg.INPUT.SIZE)
         if has_prototypes(settings):
             embeddings = initial_prototypes(class_names, backbone.width, settings, cfg.SEED)
             alpha = settings.RFR_ALPHA if settings.APPLY_ORTH else 1
             self.prototypes = Prototypes(embeddings, backbone.width, alpha=alpha, reduction=settings.RFR_REDUCTION)
-
-    @torch.no_grad()
-    def before_training(self, labeled_batches: Iterable[Batch]) -> None:
-        if self.settings.HEAD_FROM_MEANS:
-            features, labels = zip(*((self.features(b.plain), b.labels) for b in labeled_batches), strict=True)
-            self.head.point_at_class_means(torch.cat(features).flatten(0, 1), torch.cat(labels).flatten())
-
-    def features(self, view: Iterable[Tensor]) -> Tensor:
-        if not self.settings.POOL_BATCH_NORM:
-            return super().features(view)
-        groups = list(view)
-        return self.backbone(torch.cat(groups)).unflatten(0, (len(groups), -1))
 
     def before_strong_view(self, originals: Tensor, rng: np.random.Generator) -> Tensor:
         return self.restyle(originals, rng) if self.restyle else originals
@@ -87,14 +69,12 @@ class SemAlign(Method):
         def scaled(means: dict[str, Tensor]) -> dict[str, Tensor]:
             return {name: batch.scale * mean for name, mean in means.items()}
 
-        with self.mixer.lending() if self.mixer else nullcontext():
-            features = self.features(batch.weak)
+        features = self.features(batch.weak)
         pseudo = self.pseudo_label(counted(features))
         terms = {"supervised": self.supervised_loss(batch, batch.labeled(features))}
         terms = self.settled(terms | scaled(self._feature_terms(counted(features).flatten(0, 1), pseudo)))
 
-        with self.mixer.borrowing() if self.mixer else nullcontext():
-            strong_logits = counted(self.sampled_logits(self.features(batch.strong)))
+        strong_logits = counted(self.sampled_logits(self.features(batch.strong)))
         terms["unsupervised"] = self.consistency_loss(batch, strong_logits, pseudo)
         output_terms, k = self._output_terms(pseudo.logits, strong_logits)
         return Step(terms | scaled(output_terms), self.pseudo_label(features), {"k": k})

@@ -24,15 +24,6 @@ class Head(nn.Module):
     def readout(self) -> Readout:
         return Readout(self.weight)
 
-    @torch.no_grad()
-    def point_at_class_means(self, features: Tensor, labels: Tensor) -> None:
-        """Each class's weight becomes the unit vector from the classes' centre to its mean. Absent ones stay."""
-        present, places = labels.unique(return_inverse=True)
-        if len(present) > 1:
-            means = F.normalize(F.one_hot(places).T.to(features) @ F.normalize(features, dim=1), dim=1)
-            # Features after a ReLU share one large direction, which would leave all cosines nearly equal.
-            self.weight[present] = F.normalize(means - means.mean(0), dim=1)
-
 
 class LinearHead(nn.Linear, Head):
     def readout(self) -> Readout:
