@@ -1,12 +1,15 @@
 """The manual says what the code does."""
 
+import json
 import re
+from statistics import fmean
 
 import pytest
 from support import REPOSITORY, TINY, pairs, spawn
 
 from semalign.config.keys import SHARED_OPTIONS
 from semalign.methods import Method, all_methods
+from semalign.study.results import read_columns
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
@@ -54,6 +57,21 @@ def test_the_config_reference_has_every_key_with_its_default():
     tables = [SHARED_OPTIONS, *map(own_options, [Method, *shipped])]
     rows = {row(key, option) for table in tables for key, option in table.items()}
     assert {line for line in page("config.md").splitlines() if line.startswith("| `")} == rows
+
+
+def stored_figures(column, label):
+    runs = [json.loads(column.rows[label][target, 1].path.read_bytes()) for target in column.targets]
+    accuracies, epochs = [run["accuracy"] for run in runs], [run["history"][-1] for run in runs]
+    measures = [fmean(epoch[key] for epoch in epochs) for key in ("keep_rate", "pl_accuracy") if epochs[0][key]]
+    return [*accuracies, fmean(accuracies), fmean(run["val_accuracy"] for run in runs), *measures]
+
+
+def test_the_table_of_results_is_what_the_result_files_hold():
+    (column,) = read_columns([REPOSITORY / "results" / "small_bf16"])
+    rows = re.findall(r"^\| ([^|]+)((?:\| [\d.]+ ){6,})", page("results.md"), re.MULTILINE)
+    assert rows
+    for label, cells in rows:
+        assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in stored_figures(column, label.strip())]
 
 
 @pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
