@@ -74,6 +74,16 @@ def test_the_table_of_results_is_what_the_result_files_hold():
         assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in stored_figures(column, label.strip())]
 
 
+def test_the_table_of_fp32_results_is_what_the_result_files_hold():
+    (column,) = read_columns([REPOSITORY / "results" / "small"])
+    section = page("results.md").split("## The other baselines")[1].split("\n## ")[0]
+    rows = dict(re.findall(r"^\| ([^|\\]+)\S* ((?:\| [\d.]+ )+)", section, re.MULTILINE))
+    assert rows.keys() == column.rows.keys()
+    for label, cells in rows.items():
+        _, *figures = stored_figures(column, label)  # one target is its own mean
+        assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in figures]
+
+
 @pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
 def test_links_lead_somewhere(file):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", file.read_text("utf-8")):
