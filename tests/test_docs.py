@@ -74,10 +74,18 @@ def test_the_table_of_results_is_what_the_result_files_hold():
         assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in stored_figures(column, label.strip())]
 
 
-def test_the_table_of_fp32_results_is_what_the_result_files_hold():
-    (column,) = read_columns([REPOSITORY / "results" / "small"])
-    section = page("results.md").split("## The other baselines")[1].split("\n## ")[0]
-    rows = dict(re.findall(r"^\| ([^|\\]+)\S* ((?:\| [\d.]+ )+)", section, re.MULTILINE))
+def rows_under(heading):
+    section = page("results.md").split(f"## {heading}")[1].split("\n## ")[0]
+    return dict(re.findall(r"^\| ([^|\\]+)\S* ((?:\| [\d.]+ )+)", section, re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    ("heading", "folders"),
+    [("The other baselines", ["small"]), ("The open choices", ["small_choices", "small/pacs/nlab210/SemAlign"])],
+)
+def test_a_table_of_fp32_results_is_what_the_result_files_hold(heading, folders):
+    (column,) = read_columns([REPOSITORY / "results" / folder for folder in folders], seeds=[1])
+    rows = rows_under(heading)
     assert rows.keys() == column.rows.keys()
     for label, cells in rows.items():
         _, *figures = stored_figures(column, label)  # one target is its own mean
