@@ -92,6 +92,15 @@ def test_a_table_of_fp32_results_is_what_the_result_files_hold(heading, folders)
         assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in figures]
 
 
+def test_the_table_of_two_seeds_is_what_the_result_files_hold():
+    (column,) = read_columns([REPOSITORY / "results" / "small"])
+    rows = rows_under("A second seed")
+    assert rows.keys() == {label for label in column.rows if 2 in column.seed_means(label)}
+    for label, cells in rows.items():
+        accuracies = column.seed_means(label).values()
+        assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in (*accuracies, fmean(accuracies))]
+
+
 @pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
 def test_links_lead_somewhere(file):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", file.read_text("utf-8")):
