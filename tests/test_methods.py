@@ -121,6 +121,21 @@ def test_each_open_choice_has_an_effect(key, value, term):
     assert default != chosen
 
 
+def test_unlabeled_only_gives_the_unsupervised_terms_of_a_batch_without_labeled_images():
+    (default, batch), (chosen, _) = semalign_and_batch(), semalign_and_batch({"UNLABELED_ONLY": True})
+    twice = {view: batch.unlabeled(getattr(batch, view)).repeat(1, 2, 1, 1, 1) for view in ("weak", "strong")}
+
+    def unsupervised_terms(method, batch):
+        method.settings["CONF_THRE"] = 0.2
+        torch.manual_seed(1)
+        terms = method.eval().step(batch).losses  # else BatchNorm ties each image to its group
+        return {name: term for name, term in terms.items() if name != "supervised"}
+
+    expected = unsupervised_terms(default, replace(batch, **twice))
+    assert expected["unsupervised"] > 0
+    torch.testing.assert_close(unsupervised_terms(chosen, batch), expected)
+
+
 def test_keep_rate_pseudo_label_accuracy_and_edu_count_unlabeled_images_only():
     logits = torch.tensor([[[9.0, 0], [9, 0], [0, 9], [0, 9], [0.1, 0]]])
     meter = EpochMeter()
