@@ -93,7 +93,7 @@ def test_a_table_of_fp32_results_is_what_the_result_files_hold(heading, folders)
 
 
 def test_the_table_of_two_seeds_is_what_the_result_files_hold():
-    (column,) = read_columns([REPOSITORY / "results" / "small"])
+    (column,) = read_columns([REPOSITORY / "results" / "small"], targets=["art_painting"])
     rows = rows_under("A second seed")
     assert rows.keys() == {label for label in column.rows if 2 in column.seed_means(label)}
     for label, cells in rows.items():
