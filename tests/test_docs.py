@@ -60,23 +60,16 @@ def test_the_config_reference_has_every_key_with_its_default():
 
 
 def stored_figures(column, label):
-    runs = [json.loads(column.rows[label][target, 1].path.read_bytes()) for target in column.targets]
+    (seed,) = column.seeds
+    runs = [json.loads(column.rows[label][target, seed].path.read_bytes()) for target in column.targets]
     accuracies, epochs = [run["accuracy"] for run in runs], [run["history"][-1] for run in runs]
     measures = [fmean(epoch[key] for epoch in epochs) for key in ("keep_rate", "pl_accuracy") if epochs[0][key]]
     return [*accuracies, fmean(accuracies), fmean(run["val_accuracy"] for run in runs), *measures]
 
 
-def test_the_table_of_results_is_what_the_result_files_hold():
-    (column,) = read_columns([REPOSITORY / "results" / "small_bf16"])
-    rows = re.findall(r"^\| ([^|]+)((?:\| [\d.]+ ){6,})", page("results.md"), re.MULTILINE)
-    assert rows
-    for label, cells in rows:
-        assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in stored_figures(column, label.strip())]
-
-
 def rows_under(heading):
     section = page("results.md").split(f"## {heading}")[1].split("\n## ")[0]
-    return dict(re.findall(r"^\| ([^|\\]+)\S* ((?:\| [\d.]+ )+)", section, re.MULTILINE))
+    return dict(re.findall(r"^\| ([^|\\]+)\S* ((?:\| \d+\.\d )+)", section, re.MULTILINE))
 
 
 @pytest.mark.parametrize(
@@ -92,13 +85,15 @@ def test_a_table_of_fp32_results_is_what_the_result_files_hold(heading, folders)
         assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in figures]
 
 
-def test_the_table_of_two_seeds_is_what_the_result_files_hold():
-    (column,) = read_columns([REPOSITORY / "results" / "small"], targets=["art_painting"])
-    rows = rows_under("A second seed")
-    assert rows.keys() == {label for label in column.rows if 2 in column.seed_means(label)}
+@pytest.mark.parametrize(
+    ("heading", "folder", "seed"), [("The small protocol", "small_bf16", 1), ("A second seed", "small", 2)]
+)
+def test_a_table_of_four_targets_is_what_the_result_files_hold(heading, folder, seed):
+    (column,) = read_columns([REPOSITORY / "results" / folder], seeds=[seed])
+    rows = rows_under(heading)
+    assert rows.keys() == {label for label in column.rows if column.seed_means(label)}
     for label, cells in rows.items():
-        accuracies = column.seed_means(label).values()
-        assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in (*accuracies, fmean(accuracies))]
+        assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in stored_figures(column, label)]
 
 
 @pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
