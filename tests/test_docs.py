@@ -67,9 +67,12 @@ def stored_figures(column, label):
     return [*accuracies, fmean(accuracies), fmean(run["val_accuracy"] for run in runs), *measures]
 
 
+def section(heading):
+    return page("results.md").split(f"## {heading}")[1].split("\n## ")[0]
+
+
 def rows_under(heading):
-    section = page("results.md").split(f"## {heading}")[1].split("\n## ")[0]
-    return dict(re.findall(r"^\| ([^|\\]+)\S* ((?:\| \d+\.\d )+)", section, re.MULTILINE))
+    return dict(re.findall(r"^\| ([^|\\]+)\S* ((?:\| \d+\.\d )+)", section(heading), re.MULTILINE))
 
 
 @pytest.mark.parametrize(
@@ -85,15 +88,35 @@ def test_a_table_of_fp32_results_is_what_the_result_files_hold(heading, folders)
         assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in figures]
 
 
-@pytest.mark.parametrize(
-    ("heading", "folder", "seed"), [("The small protocol", "small_bf16", 1), ("A second seed", "small", 2)]
-)
-def test_a_table_of_four_targets_is_what_the_result_files_hold(heading, folder, seed):
-    (column,) = read_columns([REPOSITORY / "results" / folder], seeds=[seed])
+def four_targets(seed):
+    (column,) = read_columns([REPOSITORY / "results" / {1: "small_bf16", 2: "small"}[seed]], seeds=[seed])
+    return column
+
+
+@pytest.mark.parametrize(("heading", "seed"), [("The small protocol", 1), ("A second seed", 2)])
+def test_a_table_of_four_targets_is_what_the_result_files_hold(heading, seed):
+    column = four_targets(seed)
     rows = rows_under(heading)
     assert rows.keys() == {label for label in column.rows if column.seed_means(label)}
     for label, cells in rows.items():
         assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in stored_figures(column, label)]
+
+
+def gains(column, before, after):
+    return [stored_figures(column, after)[at] - stored_figures(column, before)[at] for at in range(len(column.targets))]
+
+
+def test_the_table_of_gains_is_what_the_result_files_hold():
+    columns = [four_targets(1), four_targets(2)]
+    rows = re.findall(
+        r"^\| ([^|]+) \| ([^|]+) \| (.+ to \S+)", section("Which parts").replace("\N{MINUS SIGN}", "-"), re.MULTILINE
+    )
+    assert rows
+    for before, after, cells in rows:
+        first, second = (gains(column, before, after) for column in columns)
+        both = first + second
+        figures = [fmean(first), fmean(second), fmean(both), min(both), max(both)]
+        assert re.findall(r"[+-][\d.]+", cells) == [f"{figure:+.1f}" for figure in figures]
 
 
 @pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
