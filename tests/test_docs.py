@@ -119,6 +119,15 @@ def test_the_table_of_gains_is_what_the_result_files_hold():
         assert re.findall(r"[+-][\d.]+", cells) == [f"{figure:+.1f}" for figure in figures]
 
 
+def test_the_gaps_between_precisions_are_what_the_result_files_hold():
+    (fp32,), bf16 = read_columns([REPOSITORY / "results" / "small"], seeds=[1]), four_targets(1)
+    table = section("The other baselines").replace("\N{MINUS SIGN}", "-")
+    rows = re.findall(r"^\| ([^|\\]+)\S* \|.* ([+-][\d.]+) \|$", table, re.MULTILINE)
+    assert rows
+    for label, gap in rows:  # art_painting is the first figure of both
+        assert gap == f"{stored_figures(bf16, label)[0] - stored_figures(fp32, label)[0]:+.1f}"
+
+
 @pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
 def test_links_lead_somewhere(file):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", file.read_text("utf-8")):
