@@ -75,27 +75,30 @@ def rows_under(heading):
     return dict(re.findall(r"^\| ([^|\\]+)\S* ((?:\| \d+\.\d )+)", section(heading), re.MULTILINE))
 
 
+def stored(folders, seed, targets=()):
+    (column,) = read_columns([REPOSITORY / "results" / folder for folder in folders], targets=targets, seeds=[seed])
+    return column
+
+
 @pytest.mark.parametrize(
     ("heading", "folders"),
-    [("The other baselines", ["small"]), ("The open choices", ["small_choices", "small/pacs/nlab210/SemAlign"])],
+    [("bf16 and fp32", ["small"]), ("The open choices", ["small_choices", "small/pacs/nlab210/SemAlign"])],
 )
-def test_a_table_of_fp32_results_is_what_the_result_files_hold(heading, folders):
-    (column,) = read_columns([REPOSITORY / "results" / folder for folder in folders], seeds=[1])
+def test_a_table_of_one_target_is_what_the_result_files_hold(heading, folders):
+    column = stored(folders, 1, ["art_painting"])
     rows = rows_under(heading)
-    assert rows.keys() == column.rows.keys()
+    assert rows.keys() == column.rows.keys() - rows_under("The other baselines").keys()
     for label, cells in rows.items():
         _, *figures = stored_figures(column, label)  # one target is its own mean
         assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in figures]
 
 
-def four_targets(seed):
-    (column,) = read_columns([REPOSITORY / "results" / {1: "small_bf16", 2: "small"}[seed]], seeds=[seed])
-    return column
-
-
-@pytest.mark.parametrize(("heading", "seed"), [("The small protocol", 1), ("A second seed", 2)])
-def test_a_table_of_four_targets_is_what_the_result_files_hold(heading, seed):
-    column = four_targets(seed)
+@pytest.mark.parametrize(
+    ("heading", "folder", "seed"),
+    [("The small protocol", "small_bf16", 1), ("A second seed", "small", 2), ("The other baselines", "small", 1)],
+)
+def test_a_table_of_four_targets_is_what_the_result_files_hold(heading, folder, seed):
+    column = stored([folder], seed)
     rows = rows_under(heading)
     assert rows.keys() == {label for label in column.rows if column.seed_means(label)}
     for label, cells in rows.items():
@@ -107,7 +110,7 @@ def gains(column, before, after):
 
 
 def test_the_table_of_gains_is_what_the_result_files_hold():
-    columns = [four_targets(1), four_targets(2)]
+    columns = [stored(["small_bf16"], 1), stored(["small"], 2)]
     rows = re.findall(
         r"^\| ([^|]+) \| ([^|]+) \| (.+ to \S+)", section("Which parts").replace("\N{MINUS SIGN}", "-"), re.MULTILINE
     )
@@ -120,11 +123,11 @@ def test_the_table_of_gains_is_what_the_result_files_hold():
 
 
 def test_the_gaps_between_precisions_are_what_the_result_files_hold():
-    (fp32,), bf16 = read_columns([REPOSITORY / "results" / "small"], seeds=[1]), four_targets(1)
-    table = section("The other baselines").replace("\N{MINUS SIGN}", "-")
+    fp32, bf16 = (stored([folder], 1, ["art_painting"]) for folder in ("small", "small_bf16"))
+    table = section("bf16 and fp32").replace("\N{MINUS SIGN}", "-")
     rows = re.findall(r"^\| ([^|\\]+)\S* \|.* ([+-][\d.]+) \|$", table, re.MULTILINE)
     assert rows
-    for label, gap in rows:  # art_painting is the first figure of both
+    for label, gap in rows:
         assert gap == f"{stored_figures(bf16, label)[0] - stored_figures(fp32, label)[0]:+.1f}"
 
 
