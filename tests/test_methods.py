@@ -227,3 +227,11 @@ def test_bf16_follows_fp32(images, tmp_path, trainer):
     assert (full["precision"], half["precision"]) == ("fp32", "bf16")
     assert np.isclose(*(result["history"][0]["loss_supervised"] for result in (full, half)), rtol=0.1)
     assert full["history"][0]["loss"] != half["history"][0]["loss"]
+
+
+def test_bf16_is_refused_where_torch_gets_its_gradients_wrong(images, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    changes = {"TRAIN.PRECISION": "bf16", "TRAIN.MAX_STEPS": 1}
+    assert "wrong gradients" in refusal(train, images, tmp_path / "run", changes | {"INPUT.SIZE": (32, 16)})
+    assert not (tmp_path / "run").exists()
+    assert train(images, tmp_path / "run", changes | {"INPUT.SIZE": (16, 17)})["precision"] == "bf16"

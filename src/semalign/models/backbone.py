@@ -1,6 +1,7 @@
 """A timm network that takes pixels and returns features."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import timm
@@ -63,6 +64,8 @@ class Backbone(nn.Module):
 
     def accelerate(self, precision: str, compile: bool) -> None:
         """For training only: evaluation is always plain fp32, so that it can be repeated anywhere."""
+        if precision == "bf16" and self.mean.is_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512":
+            self._refuse_strides_over_one_column()
         self._dtype = _DTYPES[precision]
         if compile:
             self._training_pass = torch.compile(self.network.__call__, dynamic=False)
@@ -97,6 +100,22 @@ class Backbone(nn.Module):
                 statistic.mul_(decay).add_(share)
 
         return features, repeat
+
+    def _refuse_strides_over_one_column(self) -> None:
+        """For such a convolution, torch 2.14's AVX-512 kernels return stray memory as the weights' bf16 gradient."""
+
+        def check(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            if inputs[0].shape[3] == 1:
+                raise SemAlignError(
+                    f"On this CPU, bf16 gives {self.spec.name} wrong gradients at INPUT.SIZE {self.spec.size}.\n"
+                    "Use wider images, or TRAIN.PRECISION fp32."
+                )
+
+        with ExitStack() as hooks:
+            for layer in self.modules():
+                if isinstance(layer, nn.Conv2d) and min(layer.stride[1], layer.kernel_size[1]) > 1:
+                    hooks.enter_context(layer.register_forward_pre_hook(check))
+            self._measure_width()
 
     @torch.no_grad()
     def _measure_width(self) -> int:
