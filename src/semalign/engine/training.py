@@ -14,7 +14,6 @@ from semalign.config.tree import Settings, flatten
 from semalign.data.dataset import Dataset, Item
 from semalign.data.splits import write_split
 from semalign.engine import runtime
-from semalign.engine.averaging import WeightAverage
 from semalign.engine.batches import Batches
 from semalign.engine.checkpoint import checkpoint_path, read_checkpoint, write_checkpoint
 from semalign.engine.evaluation import Scores, reported_images, score
@@ -58,18 +57,12 @@ class Training:
         scheduled: int = len(self.batches) * cfg.OPTIM.MAX_EPOCH
         self.total_steps = min(scheduled, cfg.TRAIN.MAX_STEPS or scheduled)
         self.epochs = math.ceil(self.total_steps / len(self.batches))
-        self._average = WeightAverage(self.method.settings.get("AVERAGE_LAST", 0), self.total_steps)
         self.history: list[dict[str, Any]] = []
         self.step_seconds: list[float] = []
         self._introduce()
 
     @property
     def classifier(self) -> Classifier:
-        """The model that is stored and scored."""
-        return self._average.classifier or self._latest
-
-    @property
-    def _latest(self) -> Classifier:
         return Classifier(self.method.backbone, self.method.head.readout(), self.dataset.class_names)
 
     @contextmanager
@@ -106,8 +99,6 @@ class Training:
             step = self.method.step(batch)
             loss = torch.stack(list(step.losses.values())).sum()
             self.optimizers.minimize(loss)
-            if self._average.covers(done := len(self.step_seconds) + number):
-                self._average.add(self._latest, done)
             meter.add(batch, step, loss, true_labels)
             self._progress.advance()
             is_reported = number % self.cfg.TRAIN.PRINT_FREQ == 0 or number == steps
@@ -187,8 +178,6 @@ class Training:
         self.method.load_state_dict(checkpoint["method"])
         self.optimizers.load_state_dict(checkpoint["optimizers"])
         self.history, self.step_seconds = checkpoint["history"], checkpoint["step_seconds"]
-        if self._average.covers(len(self.step_seconds)):
-            self._average.classifier = Classifier.restore(checkpoint["model"], checkpoint["weights"]).to(self.device)
         logger.info(f"Resuming from epoch {checkpoint['epoch']}")
 
     def _require_finite(self, is_finite: bool, what: str) -> None:

@@ -31,7 +31,6 @@ class Method(nn.Module):
         "CONF_THRE": Option(0.95, "confidence that a pseudo-label needs", minimum=0, maximum=1),
         "STRONG_TRANSFORMS": Option(("random_flip", "randaugment_fixmatch", "normalize", "cutout"), "the strong view"),
         "CLASSIFIER": classifier_option("normal"),
-        "AVERAGE_LAST": Option(0.0, "not in the papers: test the mean weights of this share of the steps", (), 0, 1),
         **under("C_OPTIM", optimizer_options(0.01)),
     }
     node_aliases: ClassVar[tuple[str, ...]] = ()  # the TRAINER nodes that the official code reads
