@@ -95,7 +95,12 @@ def test_a_table_of_one_target_is_what_the_result_files_hold(heading, folders):
 
 @pytest.mark.parametrize(
     ("heading", "folder", "seed"),
-    [("The small protocol", "small_bf16", 1), ("A second seed", "small", 2), ("The other baselines", "small", 1)],
+    [
+        ("The small protocol", "small_bf16", 1),
+        ("A second seed", "small", 2),
+        ("The other baselines", "small", 1),
+        ("How much one run can say", "small_bf16", 2),
+    ],
 )
 def test_a_table_of_four_targets_is_what_the_result_files_hold(heading, folder, seed):
     column = stored([folder], seed)
