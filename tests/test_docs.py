@@ -114,10 +114,11 @@ def gains(column, before, after):
     return [stored_figures(column, after)[at] - stored_figures(column, before)[at] for at in range(len(column.targets))]
 
 
-def test_the_table_of_gains_is_what_the_result_files_hold():
+@pytest.mark.parametrize("heading", ["Which parts", "Is it the language?"])
+def test_a_table_of_gains_is_what_the_result_files_hold(heading):
     columns = [stored(["small_bf16"], 1), stored(["small"], 2)]
     rows = re.findall(
-        r"^\| ([^|]+) \| ([^|]+) \| (.+ to \S+)", section("Which parts").replace("\N{MINUS SIGN}", "-"), re.MULTILINE
+        r"^\| ([^|]+) \| ([^|]+) \| (.+ to \S+)", section(heading).replace("\N{MINUS SIGN}", "-"), re.MULTILINE
     )
     assert rows
     for before, after, cells in rows:

@@ -19,7 +19,7 @@ def dry_run(said, *arguments):
     return said().splitlines()
 
 
-RUNS = {"table1": 800, "table2": 180, "table3": 12, "pacs": 40, "small": 80, "small_choices": 48}
+RUNS = {"table1": 800, "table2": 180, "table3": 12, "pacs": 60, "small": 80, "small_choices": 48}
 
 
 @pytest.mark.parametrize(("name", "count"), RUNS.items())
@@ -36,6 +36,15 @@ def test_the_shipped_sweeps_have_the_papers_budgets_and_rows():
     }
     rows = read_grid("configs/sweeps/table2.yaml").trainers
     assert all((row.label or row.trainer, "SSDGPACS", 210) in paper.ACCURACY for row in rows)
+
+
+def test_plus_is_the_variant_that_the_small_sweep_measured():
+    def config(sweep):
+        runs = read_grid(f"configs/sweeps/{sweep}.yaml").runs({"INPUT.SIZE": "128", "OPTIM.MAX_EPOCH": "2"})
+        return build_config(next(run.settings for run in runs if "random_prototypes" in run.folder.as_posix()))
+
+    assert config("pacs") == config("small")
+    assert config("pacs").TRAINER.SEMALIGN.PROTOTYPES == "random"
 
 
 def test_flags_narrow_the_grid_and_pairs_reach_every_run(said):
