@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from PIL import Image
 
 from semalign.config.load import build_config
 from semalign.data.benchmarks import BENCHMARKS
+from semalign.data.readers import read_dataset
 from semalign.engine.checkpoint import read_checkpoint
 from semalign.errors import SemAlignError
 from semalign.log import transcript
@@ -36,10 +38,13 @@ TINY = {
     "INPUT.CUTOUT_LEN": 4,
     "DATALOADER.TRAIN_X.BATCH_SIZE": 12,
     "OPTIM.MAX_EPOCH": 2,
+    "TRAIN.COUNT_ITER": "train_u",
     "USE_CUDA": False,
     "TRAINER.SEMALIGN.PROTOTYPES": "random",
 }
 STUDY = TINY | {"DATASET.TARGET_DOMAINS": "d", "DATASET.NUM_LABELED": 18}
+# Long enough to learn, with all that follows from the data left to it.
+OWN = {key: value for key, value in TINY.items() if key != "TRAIN.COUNT_ITER"} | {"OPTIM.MAX_EPOCH": 6}
 
 
 def picture(label, rng, side=20):
@@ -53,8 +58,8 @@ def save(image, path):
     image.save(path)
 
 
-def make_folder(root, domains="abcd", classes=("cat", "dog", "fox"), each=6, unlabeled=0):
-    rng = np.random.default_rng(0)
+def make_folder(root, domains="abcd", classes=("cat", "dog", "fox"), each=6, unlabeled=0, seed=0):
+    rng = np.random.default_rng(seed)
     for domain in domains:
         for label, name in enumerate(classes):
             for number in range(each):
@@ -62,6 +67,23 @@ def make_folder(root, domains="abcd", classes=("cat", "dog", "fox"), each=6, unl
         for number in range(unlabeled):
             save(picture(number, rng), root / domain / "unlabeled" / f"{number}.png")
     return root
+
+
+def make_oblongs(root, domains="abd", each=12):
+    """48 x 16, with the class at both ends and nothing in the centre."""
+    rng = np.random.default_rng(0)
+    for domain in domains:
+        for label, name in enumerate(["cat", "dog"]):
+            for number in range(each):
+                image = picture(label, rng, 48).crop((0, 0, 48, 16))
+                image.paste((128, 128, 128), (12, 0, 36, 16))
+                save(image, root / domain / name / f"{number}.png")
+    return root
+
+
+def copy(root, source, destination):
+    (root / destination).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(root / source, root / destination)
 
 
 CLASS_NAMES = {
@@ -102,6 +124,14 @@ def config(root, changes=None, base=STUDY):
     return build_config(base, {"DATASET.ROOT": root}, changes or {})
 
 
+def read(root, changes=None):
+    return read_dataset(config(root, changes, base=OWN))
+
+
+def paths(items):
+    return {item.path for item in items}
+
+
 def run(tool, *arguments):
     """A command, in this process."""
     with transcript():
@@ -122,6 +152,16 @@ def train(root, output, *more, **options):
     """The run's result, if it wrote one."""
     run("train", *train_arguments(root, output, *more, **options))
     return json.loads((output / "result.json").read_text()) if (output / "result.json").exists() else None
+
+
+def evaluate(run_folder, *arguments, engine="builtin"):
+    run("train", "--engine", engine, "--eval-only", "--model-dir", run_folder, *arguments)
+
+
+def share_right(model, folder):
+    """Of `predict`, in percent, on images that lie in a folder of their class."""
+    predictions = model.predict(folder)
+    return 100 * sum(each.label == each.path.parent.name for each in predictions) / len(predictions)
 
 
 def refusal(action, *arguments, **options):

@@ -4,13 +4,11 @@ import json
 import lzma
 import shutil
 
-import numpy as np
 import pytest
 import torch
-from support import FIXTURES, config, make_folder, refusal, run, train
+from support import FIXTURES, config, refusal, run, train
 
 import semalign
-from semalign.data.cache import ImageFiles, open_rows
 from semalign.data.readers import read_dataset
 from semalign.engine.checkpoint import read_checkpoint
 from semalign.models.text import class_embeddings
@@ -69,18 +67,9 @@ def test_a_stored_split_is_read(stored, images):
     assert [list(item) for item in split.labeled] == rows["train_x"]
 
 
-def test_stored_caches_are_read(stored, tmp_path, monkeypatch):
+def test_stored_text_embeddings_are_read(stored, monkeypatch):
     monkeypatch.setenv("SEMALIGN_CACHE", str(stored / "cache"))
     assert class_embeddings("an/encoder", {"cat": ["a cat"], "dog": ["a dog"]}).tolist() == [[1, 0], [0, 1]]
-
-    # A cache file's name holds its images' place and times, so the sample takes the name of a fresh one.
-    files = ImageFiles(make_folder(tmp_path / "images", "a", each=1), ["a/cat/0.png", "a/dog/0.png"], (2, 3), "crop", 0)
-    open_rows(files, True)
-    for fresh in [*stored.glob("cache/images-v1/*.u8"), *stored.glob("cache/images-v1/*.json")]:
-        shutil.copy(stored / f"cache/pixels{fresh.suffix}", fresh)
-    rows, unreadable = open_rows(files, True)
-    assert np.array_equal(rows, np.arange(36).reshape(2, 2, 3, 3))
-    assert unreadable == {"a/dog/0.png": "truncated"}
 
 
 @pytest.mark.parametrize("kind", ["run folder", "checkpoint", "result", "split", "sweep", "export"])

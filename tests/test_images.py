@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import ENGINES, picture, refusal, same_weights, train
+from support import ENGINES, picture, read, refusal, same_weights, train
 from torchvision import transforms
 
 from semalign.data.cache import ImageFiles, open_rows
-from semalign.data.images import fit_image, read_image
+from semalign.data.images import read_image
+from semalign.data.preprocessing import Preprocessing
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,7 @@ def test_exif_rotation(tmp_path):
 def test_the_test_view_is_torchvisions(size):
     image = picture(0, np.random.default_rng(0)).resize(size)
     expected = transforms.CenterCrop(24)(transforms.Resize(24)(image))
-    assert np.array_equal(fit_image(image, (24, 24), "crop"), expected)
+    assert np.array_equal(Preprocessing((24, 24), "crop").resize(image), expected)
 
 
 def test_too_many_pixels_are_refused_from_the_header(tmp_path):
@@ -63,7 +64,7 @@ def test_unreadable_files_are_listed_at_once_or_skipped_on_record(own_images, tm
 
 
 def files_in(folder):
-    return ImageFiles(folder, [f"a/cat/{number}.png" for number in range(6)], (8, 8), "stretch", 2)
+    return ImageFiles(read(folder), [f"a/cat/{number}.png" for number in range(6)], Preprocessing((8, 8)), 2)
 
 
 def test_a_replaced_image_leaves_no_stale_pixels(own_images):

@@ -1,4 +1,4 @@
-"""Show what training would see: counts, prompts, unreadable files, and images that a source shares with the target.
+"""Show what training would see: counts, prompts, unreadable files, and copies.
 
 It takes the flags of `train`; without --dataset-config-file, --root is a folder of your own images.
 """
@@ -9,7 +9,9 @@ from yacs.config import CfgNode
 
 from semalign import escaping
 from semalign.cli import Parser, add_data_flags, config_layers, run_command
+from semalign.config.option import AUTO
 from semalign.data import audit
+from semalign.data.cache import training_range
 from semalign.data.readers import read_dataset
 from semalign.errors import SemAlignError
 
@@ -33,23 +35,33 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_data_flags(parser)
     parser.set_defaults(dataset_config_file="configs/datasets/folder.yaml")
     args, pairs = parser.parse_with_pairs(argv)
-    from semalign.config.load import build_config  # torch is slow to import; --help should not wait
+    from semalign.config.load import build_config, refuse_unheeded  # torch is slow to import; --help should not wait
 
     cfg = build_config(*config_layers(args, pairs))
+    refuse_unheeded(cfg)
     dataset = read_dataset(cfg)
     print(escaping.table(audit.COUNTS_HEADER, audit.counts(dataset)), end="\n\n")
     print(describe_prompts(cfg, dataset.class_names), end="\n\n", flush=True)
-    faults = audit.find_faults(dataset, cfg.DATALOADER.NUM_WORKERS)
-    if faults.unreadable:
-        print(escaping.table(["Unreadable", "Why"], faults.unreadable.items()), end="\n\n")
-    if faults.leaks:
-        print(escaping.table(["Source image", "The same in the target"], faults.leaks), end="\n\n")
-    if faults.leaks or (faults.unreadable and not cfg.DATASET.SKIP_UNREADABLE):
+    value_range = training_range(dataset) if cfg.INPUT.VALUE_RANGE == AUTO else cfg.INPUT.VALUE_RANGE
+    faults = audit.find_faults(dataset, value_range, cfg.DATALOADER.NUM_WORKERS)
+    unreadable = faults.findings.unreadable
+    lists: dict[tuple[str, ...], Sequence[Sequence[str]]] = {
+        ("Copy", "In training"): audit.copies(dataset),
+        ("Passed over, as no image",): [(path,) for path in dataset.passed_over],
+        ("Far outside the range", "How"): sorted(faults.findings.far_outside.items()),
+        ("Unreadable", "Why"): sorted(unreadable.items()),
+        ("Source image", "The same in the target"): faults.leaks,
+    }
+    for header, rows in lists.items():
+        if rows:
+            print(escaping.table(header, rows), end="\n\n")
+    if faults.leaks or (unreadable and not cfg.DATASET.SKIP_UNREADABLE):
         raise SemAlignError(
-            f"Unreadable images: {len(faults.unreadable)}. Source images that are in the target too: "
+            f"Unreadable images: {len(unreadable)}. Source images that are in the target too: "
             f"{len(faults.leaks)}. Repair or remove those listed above."
         )
-    print("No faults." if dataset.targets else "No faults. To look for copies between domains, name --target-domains.")
+    verdict = "Training can start, and deals with the files above as listed." if any(lists.values()) else "No faults."
+    print(verdict if dataset.test else f"{verdict} To look for copies between domains, name --target-domains.")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,33 @@
 """Classify images with a trained model. An unreadable file is named at the end, and does not stop the others."""
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from semalign import escaping
 from semalign.cli import Parser, positive, run_command
-from semalign.errors import SemAlignError
+from semalign.errors import SemAlignError, some
 
 _COLUMNS = ("path", "label", "probability")
+
+
+def start_output(style: str, paths: Sequence[Path], labels: Sequence[str]) -> Callable[[str, str, float], str]:
+    """Print the header, and return what makes a row. A table's widths are known before any row is."""
+    if style == "jsonl":
+        return lambda *row: json.dumps(dict(zip(_COLUMNS, row, strict=True)))
+    if style == "csv":
+        print(escaping.as_csv(_COLUMNS, []))
+        return lambda *row: escaping.csv_line(row)
+    texts = [["path", *map(str, paths)], ["label", *labels], ["probability"]]
+    widths = [max(len(escaping.for_terminal(text)) for text in column) for column in texts]
+
+    def line(*cells: str) -> str:
+        padded = (escaping.for_terminal(cell).ljust(width) for cell, width in zip(cells, widths, strict=True))
+        return "  ".join(padded).rstrip()
+
+    print(line(*_COLUMNS), line(*("-" * width for width in widths)), sep="\n")
+    return lambda path, label, probability: line(path, label, f"{probability:.3f}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -18,21 +37,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--format", choices=["table", "csv", "jsonl"], default="table")
     parser.add_argument("--top-k", type=positive, default=1, help="rows for each image, the likeliest class first")
     args = parser.parse_intermixed_args(argv)
+    places = [path.expanduser() for path in args.images]
+    if missing := [path for path in places if not os.path.lexists(path)]:
+        raise SemAlignError(f"There is no file or folder {some(missing)}. Check the path.")
     from semalign.api import load  # torch is slow to import; --help should not wait
+    from semalign.model import images_at
 
+    paths = [path for place in places for path in images_at(place)]
+    model = load(args.run)
+    row = start_output(args.format, paths, model.class_names)
     unreadable: list[SemAlignError] = []
-    rows = [
-        (str(prediction.path), label, round(probability, 6))
-        for prediction in load(args.run).stream(args.images, unreadable.append)
-        for label, probability in list(prediction.probabilities.items())[: args.top_k]
-    ]
-    if args.format == "jsonl":
-        for row in rows:
-            print(json.dumps(dict(zip(_COLUMNS, row, strict=True))))
-    elif args.format == "csv":
-        print(escaping.as_csv(_COLUMNS, rows))
-    elif rows:
-        print(escaping.table(_COLUMNS, [(path, label, f"{probability:.3f}") for path, label, probability in rows]))
+    for prediction in model.stream(iter(paths), unreadable.append):
+        for label, probability in list(prediction.probabilities.items())[: args.top_k]:
+            print(row(str(prediction.path), label, round(probability, 6)), flush=True)
     if unreadable:
         raise SemAlignError("\n".join(map(str, unreadable)))
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from semalign.cli import Parser, add_engine_flag, positive, run_command
+from semalign.data.readers import READERS, read_dataset
 from semalign.errors import SemAlignError
 from semalign.log import logger
 from semalign.study.grid import read_grid
@@ -45,7 +46,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.dry_run:
         print(*(f"{state:8} {folder}" for folder, state in sweep.states.items()), f"{len(runs)} runs", sep="\n")
         return
-    logger.info(f"{len(runs)} runs, of which {len(runs) - len(sweep.unfinished)} are finished already")
+    finished = len(runs) - len(sweep.unfinished)
+    are_ours = all(run.settings.get("DATASET.NAME") in READERS for run in runs)
+    plugin = None if are_ours else train.import_plugin(args.engine)
+    sweep.check_images(plugin.read_under_dassl if plugin else read_dataset)
+    logger.info(f"{len(runs)} runs, of which {finished} are finished already")
+    if stale := list(sweep.states.values()).count("to score"):
+        logger.info(f"{stale} of those are scored again: their images have changed, or the result does not name them.")
     sweep.record_plan()
     if args.launcher == "slurm" and sweep.unfinished:
         failures = slurm.run_on_slurm(sweep, train.main, dict(args.slurm))

@@ -3,14 +3,12 @@
 import argparse
 import importlib
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 
 from semalign.cli import Parser, add_data_flags, add_engine_flag, config_layers, run_command
 from semalign.config.tree import Settings
-from semalign.engine.run_folder import RunFolder
 from semalign.errors import SemAlignError, first_line
-from semalign.log import logger, transcript
+from semalign.log import logger
 
 
 def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
@@ -29,6 +27,8 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
     args, pairs = parser.parse_with_pairs(argv)
     if not args.eval_only and (args.model_dir or args.load_epoch is not None):
         raise SemAlignError("--model-dir and --load-epoch go with --eval-only. To train on, use --resume.")
+    if args.eval_only and (args.resume or pairs.get("RESUME")):
+        raise SemAlignError("--resume is for training. Name the run to evaluate with --model-dir.")
     return args, pairs
 
 
@@ -53,33 +53,28 @@ def import_plugin(engine: str) -> ModuleType | None:
 def main(argv: Sequence[str] | None = None) -> None:
     args, pairs = parse(argv)
     layers = config_layers(args, pairs)
-    from semalign.config.load import build_config, trainer_in  # torch is slow to import; --help should not wait
+    from semalign.config.load import last_given  # torch is slow to import; --help should not wait
     from semalign.engine import builtin
+    from semalign.engine.earlier_run import run_config
+    from semalign.engine.eval_only import evaluate
 
-    trainer = trainer_in(layers)
+    trainer = last_given(layers, "TRAINER.NAME")
     is_dassls = trainer.startswith("dassl:")
     if is_dassls and args.engine == "builtin":
         raise SemAlignError(f"{trainer} runs only under Dassl. Leave out --engine builtin.")
     plugin = import_plugin("dassl" if is_dassls else args.engine)
-    output_dir = next((layer["OUTPUT_DIR"] for layer in reversed(layers) if "OUTPUT_DIR" in layer), None)
-    model_dir = (args.model_dir or output_dir or "output") if args.eval_only else None
+    model_dir = (args.model_dir or last_given(layers, "OUTPUT_DIR")) if args.eval_only else None
     if plugin and is_dassls:
         name = trainer.removeprefix("dassl:")
         plugin.run_dassls_own(name, layers, model_dir=model_dir, epoch=args.load_epoch, only_build=args.no_train)
-        return
-    if model_dir:
-        stored = RunFolder(model_dir).settings()
-        layers.insert(0, {key: value for key, value in stored.items() if not key.startswith("TRAINER.")})
-    cfg = plugin.config_under_dassl(layers) if plugin else build_config(*layers)
-    if not model_dir:
-        (plugin.train_ours if plugin else builtin.train)(cfg, only_build=args.no_train)
-        return
-    with transcript() as log:
-        builtin.evaluate(cfg, Path(model_dir), args.load_epoch, *([plugin.read_any_dataset] if plugin else []))
-        # Never into a run's own log, where it would pass for that run's accuracy.
-        if output_dir and not (folder := RunFolder(output_dir)).record.exists():
-            folder.path.mkdir(parents=True, exist_ok=True)
-            log.flush_to(folder.log)
+    elif model_dir:
+        *files, flags, pairs = layers
+        hosted = {"read": plugin.read_under_dassl, "more_options": plugin.dassls_dataset_options()} if plugin else {}
+        evaluate(model_dir, args.load_epoch, files, flags | pairs, **hosted)
+    elif plugin:
+        plugin.train_ours(layers, only_build=args.no_train)
+    else:
+        builtin.train(run_config(*layers), only_build=args.no_train)
 
 
 if __name__ == "__main__":

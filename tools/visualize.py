@@ -7,6 +7,7 @@ from pathlib import Path
 from semalign.cli import Parser, run_command
 from semalign.data.readers import READERS, read_dataset
 from semalign.engine.run_folder import RunFolder
+from semalign.escaping import for_terminal
 from semalign.tools.train import import_plugin
 
 
@@ -16,13 +17,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--output-dir", type=Path, help="default: RUN/figures for one run, else figures")
     parser.add_argument("--root", help="where the images are now, if they have moved")
     args = parser.parse_args(argv)
-    datasets = {RunFolder(path).settings()["DATASET.NAME"] for path in args.runs}
+    datasets = {RunFolder(path).read_record()["identity"]["DATASET.NAME"] for path in args.runs}
     from semalign.figures.page import write_comparison, write_page  # torch is slow to import; --help should not wait
     from semalign.figures.stored_run import StoredRun
 
     plugin = None if datasets <= READERS.keys() else import_plugin("dassl")
     overrides = {"DATASET.ROOT": args.root} if args.root else {}
-    runs = [StoredRun(path, overrides, plugin.read_any_dataset if plugin else read_dataset) for path in args.runs]
+    runs = [StoredRun(path, overrides, plugin.read_under_dassl if plugin else read_dataset) for path in args.runs]
     if len(runs) == 1:
         print(f"Wrote {write_page(runs[0], args.output_dir or args.runs[0] / 'figures')}")
         return
@@ -30,8 +31,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     for number, run in enumerate(runs, start=1):
         run.name += f" (run {number})" * (names[run.name] > 1)
         print(f"Wrote {write_page(run, folder / f'run{number}')}")
-    write_comparison(runs, folder)
+    numbers = write_comparison(runs, folder)
     print(f"Compared them in {folder / 'curves.png'} and {folder / 'tsne.png'}")
+    for name, sign in numbers.items():
+        print(f"There, {sign} is {for_terminal(name)}: no installed font has its letters.")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from dassl.engine import TRAINER_REGISTRY
 from yacs.config import CfgNode
 
+from semalign.config.adopt import LEFT_OPEN
 from semalign.config.load import options_of
 from semalign.methods import all_methods
 
@@ -13,7 +14,9 @@ def register_trainers() -> None:
     """Runs on import; call it again for a method that was defined after that."""
     for method in all_methods().values():
         name = method.dassl_name()
-        trainer = globals().setdefault(name, type(name, (MethodHost,), {"method": method, "__module__": __name__}))
+        trainer = globals().setdefault(
+            name, type(name, (MethodHost,), {"method_name": method.__name__, "__module__": __name__})
+        )
         if name not in TRAINER_REGISTRY.registered_names():
             TRAINER_REGISTRY.register(trainer)
 
@@ -28,7 +31,8 @@ def extend_cfg(cfg: CfgNode) -> None:
             for parent in parents:
                 node = node.setdefault(parent, CfgNode())
             # yacs holds a key to its default's type, unless that is None; a switch takes text or a boolean.
-            node.setdefault(leaf, None if True in option.choices and "auto" in option.choices else option.default)
+            is_open = key.endswith(LEFT_OPEN) or {True, "auto"} <= set(option.choices)
+            node.setdefault(leaf, None if is_open else option.default)
 
 
 register_trainers()

@@ -8,8 +8,8 @@ from yacs.config import CfgNode
 
 from semalign.config.adopt import adopt_data_settings
 from semalign.data.dataset import Dataset, Item, Split, choose_domains
-from semalign.data.label_table import ONE_DOMAIN
-from semalign.data.readers import READERS, read_dataset
+from semalign.data.names import ONE_DOMAIN
+from semalign.data.readers import READERS, read_dataset, with_digests
 from semalign.data.splits import draw_split, labels_per_class
 from semalign.errors import SemAlignError, first_line, unknown
 from semalign.log import logger
@@ -58,7 +58,7 @@ def read_any_dataset(cfg: CfgNode) -> Dataset:
     if not unlabeled and 0 <= cfg.DATASET.NUM_LABELED < len(labeled):
         per_class = labels_per_class(cfg.DATASET.NUM_LABELED, len(sources), len(class_names))
         split = draw_split(sorted(labeled), class_names, per_class, adopt_data_settings(cfg).SEED)
-    return Dataset(folder, class_names, sources, targets, split, val, test)
+    return with_digests(Dataset(folder, class_names, sources, targets, split, val, test), adopt_data_settings(cfg))
 
 
 def _without(items: list[Item], test: list[Item]) -> list[Item]:

@@ -10,34 +10,53 @@ from dassl.engine import TrainerXU
 from torch import Tensor
 from yacs.config import CfgNode
 
-from semalign.config.adopt import adopt
-from semalign.engine.checkpoint import load_classifier
+from semalign.config.adopt import given_in
+from semalign.config.load import options_of
+from semalign.config.tree import flatten
+from semalign.data.dataset import Dataset
+from semalign.data.readers import READERS
+from semalign.engine.earlier_run import run_config
 from semalign.engine.evaluation import Scores, reported_images, score
-from semalign.engine.identity import settings_identity
-from semalign.engine.run_folder import RunFolder
-from semalign.engine.training import Training
+from semalign.engine.stored_model import StoredModel
+from semalign.engine.training import Training, check_settings
 from semalign.errors import SemAlignError
 from semalign.log import logger, transcript
-from semalign.methods import Method
+from semalign.methods import find_method
 
 from .foreign_data import read_any_dataset
+
+_WHICH_IMAGES: tuple[str, ...] = (
+    "DATASET.NAME",
+    "DATASET.ROOT",
+    "DATASET.SOURCE_DOMAINS",
+    "DATASET.TARGET_DOMAINS",
+    "DATASET.TABLE",
+)
+_WHICH_IMAGES += ("DATASET.SKIP_UNREADABLE", "TEST.SPLIT", "USE_CUDA")
 
 
 class MethodHost(TrainerXU):
     """Dassl calls the stages; `Training` does them, exactly as it does for the built-in loop."""
 
-    method: ClassVar[type[Method]]
+    method_name: ClassVar[str]
+    _loaded: StoredModel | None = None
 
     def __init__(self, cfg: CfgNode) -> None:
         with transcript():
             super().__init__(cfg)
 
+    def our_config(self, cfg: CfgNode) -> CfgNode:
+        return run_config(given_in(cfg, options_of(find_method(self.method_name))), {"TRAINER.NAME": self.method_name})
+
+    def read_dataset(self) -> Dataset:
+        return read_any_dataset(self.settings if self.cfg.DATASET.NAME in READERS else self.cfg)
+
     def check_cfg(self, cfg: CfgNode) -> None:
-        self.settings = adopt(cfg, self.method)
-        RunFolder(cfg.OUTPUT_DIR).check_same_run(settings_identity(self.settings))
+        self.settings = self.our_config(cfg)
+        check_settings(self.settings)
 
     def build_data_loader(self) -> None:
-        self.dataset = read_any_dataset(self.cfg)
+        self.dataset = self.read_dataset()
         self.num_classes = len(self.dataset.class_names)
         self.num_source_domains = len(self.dataset.sources)
         self.lab2cname = dict(enumerate(self.dataset.class_names))
@@ -68,23 +87,31 @@ class MethodHost(TrainerXU):
         self.run.finish(self._evaluate)
 
     def load_model(self, directory: str, epoch: int | None = None) -> None:
-        self._loaded = load_classifier(Path(directory or self.output_dir), epoch).to(self.device)
-        trained_for = self._loaded.class_names, self._loaded.backbone.spec.size
+        settings = flatten(self.settings)
+        given = {key: settings[key] for key in _WHICH_IMAGES}
+        with transcript():
+            self._loaded = StoredModel(Path(directory or self.output_dir), given, self._read_for_loaded, epoch)
+        trained_for = self._loaded.classifier.class_names, self._loaded.classifier.preprocessing.size
         if trained_for != (self.dataset.class_names, self.settings.INPUT.SIZE):
             raise SemAlignError(f"{directory} was trained on other classes or at another INPUT.SIZE. Use its settings.")
 
     def model_inference(self, input: Tensor) -> Tensor:
         """Logits for pixels on the scale 0 to 255."""
-        return getattr(self, "_loaded", self.run.classifier)(input)
+        return (self._loaded or self.run).classifier(input)
 
     def test(self, split: str | None = None) -> float:
-        items = self.run.dataset.val if split == "val" else reported_images(self.run.dataset, self.settings)[0]
+        model = self._loaded or self.run
+        items = model.dataset.val if split == "val" else reported_images(model.dataset, self.settings)[0]
         if not items:
             raise SemAlignError("There are no images to evaluate on. Name --target-domains.")
-        classifier = getattr(self, "_loaded", self.run.classifier)
-        scores = score(classifier, self.run.pixels.evaluation, items, self.cfg.DATALOADER.TEST.BATCH_SIZE)
         with transcript():
-            return self._evaluate(scores)
+            if self._loaded and split != "val":
+                return self._evaluate(self._loaded.evaluate())
+            batch_size = self.cfg.DATALOADER.TEST.BATCH_SIZE
+            return self._evaluate(score(model.classifier, model.pixels.evaluation, items, batch_size))
+
+    def _read_for_loaded(self, cfg: CfgNode) -> Dataset:
+        return read_any_dataset(cfg) if cfg.DATASET.NAME in READERS else self.dataset
 
     def _evaluate(self, scores: Scores) -> float:
         self.evaluator.reset()

@@ -10,12 +10,13 @@ from yacs.config import CfgNode
 
 import semalign.datasets  # noqa: F401 (registers them)
 from semalign.config.keys import SHARED_OPTIONS
-from semalign.config.load import build_config, merge
+from semalign.config.load import merge
 from semalign.config.option import Option
 from semalign.config.tree import Settings, flatten, frozen
+from semalign.data.dataset import Dataset
 from semalign.data.readers import READERS
+from semalign.engine.earlier_run import run_config
 from semalign.errors import SemAlignError, first_line, unknown
-from semalign.methods import find_method
 from semalign.models.weights import read_tensors
 
 from .foreign_data import read_any_dataset
@@ -26,8 +27,13 @@ _OURS_ALONE = (
     "TRAIN.MAX_STEPS",
     "TRAIN.PRECISION",
     "TRAIN.COMPILE",
+    "TRAIN.EPOCH_STEPS",
     "DATASET.SKIP_UNREADABLE",
+    "DATALOADER.TRAIN_X.BALANCED",
+    "INPUT.FIT",
+    "INPUT.VALUE_RANGE",
 )
+_DASSL_CANNOT_DECIDE = ("DATALOADER.TRAIN_X.SAMPLER", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD")
 
 
 def _dassl_options() -> dict[str, Option]:
@@ -43,23 +49,33 @@ def _dassl_options() -> dict[str, Option]:
     return options
 
 
-def config_under_dassl(layers: Sequence[Settings]) -> CfgNode:
-    """Our config, and the keys that Dassl's own datasets read."""
-    theirs = {
-        key: option
-        for key, option in _dassl_options().items()
-        if key.startswith("DATASET.") and key not in SHARED_OPTIONS
-    }
-    cfg = build_config(*layers, more_options=theirs)
-    changed = [key for key, option in theirs.items() if flatten(cfg)[key] != option.default]
+def dassls_dataset_options() -> dict[str, Option]:
+    """The keys that only Dassl's own datasets read."""
+    options = _dassl_options().items()
+    return {key: option for key, option in options if key.startswith("DATASET.") and key not in SHARED_OPTIONS}
+
+
+def read_under_dassl(cfg: CfgNode) -> Dataset:
+    """Any dataset, from a config of ours."""
+    theirs = {key: option.default for key, option in dassls_dataset_options().items()}
+    settings = theirs | flatten(cfg)
+    changed = [key for key, default in theirs.items() if settings[key] != default]
     if changed and cfg.DATASET.NAME in READERS:
         raise SemAlignError(f"{changed[0]} is for Dassl's own datasets; {cfg.DATASET.NAME} would not honour it.")
-    return cfg
+    return read_any_dataset(frozen(settings))
 
 
-def train_ours(cfg: CfgNode, *, only_build: bool) -> None:
-    # Not through the registry, where another program's trainer may hold the name.
-    trainer = type(cfg.TRAINER.NAME, (MethodHost,), {"method": find_method(cfg.TRAINER.NAME)})(cfg)
+def train_ours(layers: Sequence[Settings], *, only_build: bool) -> None:
+    class Launched(MethodHost):
+        """Not through the registry, where another program's trainer may hold the name."""
+
+        def our_config(self, cfg: CfgNode) -> CfgNode:
+            return cfg
+
+        def read_dataset(self) -> Dataset:
+            return read_under_dassl(self.cfg)
+
+    trainer = Launched(run_config(*layers, more_options=dassls_dataset_options()))
     if not only_build:
         trainer.train()
 
@@ -70,7 +86,8 @@ def run_dassls_own(
     """One of Dassl's trainers, with its own loaders, weights, checkpoints and log."""
     if name not in TRAINER_REGISTRY.registered_names():
         raise unknown("Dassl trainer", name, TRAINER_REGISTRY.registered_names())
-    settings = merge(SHARED_OPTIONS | _dassl_options(), layers) | {"TRAINER.NAME": name}
+    papers = {key: SHARED_OPTIONS[key].default for key in (*_OURS_ALONE, *_DASSL_CANNOT_DECIDE)}
+    settings = merge(SHARED_OPTIONS | _dassl_options(), [papers, *layers]) | {"TRAINER.NAME": name}
     if unheeded := [key for key in _OURS_ALONE if settings[key] != SHARED_OPTIONS[key].default]:
         raise SemAlignError(f"Dassl's own trainers do not read {unheeded[0]}. Leave it out.")
     dataset = read_any_dataset(frozen(settings))

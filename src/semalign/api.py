@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from semalign.config.load import build_config
 from semalign.config.tree import flatten, read_settings
 from semalign.data.benchmarks import dataset_config
 from semalign.engine import builtin
 from semalign.engine.checkpoint import load_classifier
+from semalign.engine.earlier_run import run_config
 from semalign.engine.run_folder import RunFolder, read_result
-from semalign.engine.runtime import choose_device
+from semalign.engine.runtime import callers_state_kept, choose_device
 from semalign.export import read_safetensors
 from semalign.log import logger, transcript
 from semalign.model import Model
@@ -31,7 +31,8 @@ def train(
     """Train as `semalign train --engine builtin` does, and return the model. The same call resumes a broken run.
 
     `dataset` is "folder", a benchmark such as "pacs", or a dataset's config file. `settings` takes any config
-    key, as in `{"OPTIM.MAX_EPOCH": 5}`. What is left out follows the paper. Bad input raises `SemAlignError`.
+    key, as in `{"OPTIM.MAX_EPOCH": 5}`. What is left out takes its default, or its stored value in a run's folder.
+    Bad input raises `SemAlignError`.
     """
     arguments = {
         "DATASET.ROOT": root,
@@ -41,8 +42,8 @@ def train(
         "DATASET.TARGET_DOMAINS": target_domains,
         "SEED": seed,
     }
-    with transcript():
-        cfg = build_config(
+    with transcript(), callers_state_kept():
+        cfg = run_config(
             read_settings(dataset_config(str(dataset))),
             read_settings(config_file) if config_file else {},
             {key: value for key, value in arguments.items() if value is not None},

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Collection, Iterable
 
+from semalign.escaping import for_terminal
+
 
 class SemAlignError(Exception):
     """A refusal. Its message names the cause and the cure; commands print it without a traceback."""
@@ -21,9 +23,9 @@ def unknown(kind: str, name: str, choices: Collection[str]) -> SemAlignError:
 
 def some(names: Iterable[object], most: int = 5) -> str:
     """The first few names, and how many were left out."""
-    texts = [str(name) for name in names]
-    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + rest
+    listed = list(names)
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(for_terminal(str(name)) for name in listed[:most]) + rest
 
 
 def first_line(error: BaseException) -> str:

@@ -35,12 +35,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], style: str = 
     return tabulate(cells, [escape(name) for name in header], layout, disable_numparse=True)
 
 
-def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def csv_line(row: Sequence[object]) -> str:
     """Text that a spreadsheet would run as a formula gets the apostrophe that marks it as text."""
 
     def inert(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
     output = io.StringIO()
-    csv.writer(output, lineterminator="\n").writerows([inert(cell) for cell in row] for row in [header, *rows])
-    return output.getvalue().removesuffix("\n")
+    csv.writer(output).writerow(map(inert, row))
+    return output.getvalue().removesuffix("\r\n")
+
+
+def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(map(csv_line, [header, *rows]))

@@ -1,8 +1,10 @@
 """A classifier as one file that stands alone: safetensors, or ONNX."""
 
+import hashlib
 import json
 import logging
 import warnings
+from dataclasses import astuple
 from pathlib import Path
 
 import safetensors.torch
@@ -13,14 +15,17 @@ from semalign.errors import SemAlignError, first_line
 from semalign.files import FORMATS, atomic_file, check_format
 from semalign.models.classifier import Classifier
 
-_PREPROCESSING = "RGB, scaled bilinearly until the shorter side is max(input_size), centre-cropped, divided by 255"
+_FITS = {
+    "whole": "resized bilinearly to input_size, whatever its shape",
+    "crop": "scaled bilinearly until it just covers input_size, centre-cropped",
+}
 
 
 def write_safetensors(classifier: Classifier, path: Path) -> None:
     tensors = {name: tensor.contiguous() for name, tensor in classifier.state_dict().items()}
-    description = json.dumps({"format": FORMATS["export"]} | classifier.description())
+    description = {"format": FORMATS["export"]} | classifier.description() | {"sha256": _digest(tensors)}
     with atomic_file(path) as file:
-        file.write(safetensors.torch.save(tensors, {"semalign": description}))
+        file.write(safetensors.torch.save(tensors, {"semalign": json.dumps(description)}))
 
 
 def read_safetensors(path: Path) -> Classifier:
@@ -28,9 +33,19 @@ def read_safetensors(path: Path) -> Classifier:
         with safetensors.safe_open(path, "pt") as file:
             description = json.loads(file.metadata()["semalign"])
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
-        raise SemAlignError(f"{path} is missing, or was not written by `semalign export`.") from None
+        raise SemAlignError(f"{path} is missing or damaged, or was not written by `semalign export`.") from None
     check_format("export", description.get("format"), path)
-    return Classifier.restore(description, safetensors.torch.load_file(path))
+    tensors = safetensors.torch.load_file(path)
+    if "sha256" in description and description["sha256"] != _digest(tensors):
+        raise SemAlignError(f"{path} is damaged. Get a fresh copy, or export it again.")
+    return Classifier.restore(description, tensors)
+
+
+def _digest(tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(tensors[name].cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 class _Deployed(nn.Module):
@@ -45,7 +60,7 @@ class _Deployed(nn.Module):
 
 def write_onnx(classifier: Classifier, path: Path) -> None:
     """From `images`, float32 (any number, 3, height, width) from 0 to 1, to `probabilities` and `logits`."""
-    size = classifier.backbone.spec.size
+    size, fit, value_range = astuple(classifier.preprocessing)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -69,8 +84,9 @@ def write_onnx(classifier: Classifier, path: Path) -> None:
     for node in model.graph.node:
         node.ClearField("metadata_props")  # stack traces, with the exporter's local paths
     facts = {"format": FORMATS["export"], "class_names": classifier.class_names, "input_size": list(size)}
+    facts |= {"fit": fit, "value_range": list(value_range)}
     for key, value in facts.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
-    model.metadata_props.add(key="preprocessing", value=_PREPROCESSING)
+    model.metadata_props.add(key="preprocessing", value=f"upright sRGB on white, {_FITS[fit]}, divided by 255")
     with atomic_file(path) as file:
         file.write(model.SerializeToString())

@@ -1,20 +1,23 @@
 """Reading users' files within limits, and writing ours whole or not at all."""
 
 import hashlib
+import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
 import platformdirs
 import yaml
+from filelock import FileLock
 
 from semalign import limits
 from semalign.errors import SemAlignError, first_line
 
-FORMATS = {"run folder": 1, "checkpoint": 1, "result": 1, "split": 1, "sweep": 1, "cache": 1, "export": 1}
+FORMATS = {"run folder": 2, "checkpoint": 2, "result": 1, "split": 1, "sweep": 1, "cache": 1, "export": 2}
 
 
 def check_format(kind: str, stored: object, path: Path) -> None:
@@ -37,16 +40,53 @@ def cache_dir(kind: str) -> Path:
     return folder
 
 
-def fingerprint(name: str) -> str:
+def read_cached(path: Path) -> dict[str, Any] | None:
+    """None for an entry that is absent or damaged: either is made again."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def cached(kind: str, key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    path = cache_dir(kind) / f"{key}.json"
+    with FileLock(path.with_suffix(".lock")):
+        if (content := read_cached(path)) is None:
+            content = compute()
+            write_json(path, content, indent=None)
+    return content
+
+
+def digest_of(content: object, length: int = 16) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:length]
+
+
+def locate(name: str, root: str = "") -> str:
+    """The absolute path of a file or folder that is here or else under the root; any other name as it is."""
+    places = [Path(name).expanduser(), *([Path(root, name).expanduser()] if root else [])] if name else []
+    return next((str(place.absolute()) for place in places if os.path.exists(place)), name)  # noqa: PTH110
+
+
+def fingerprint(name: str, most_bytes: int | None = None) -> str:
     """What a local file or folder holds, wherever it lies; any other name, such as a hub id, stands for itself."""
     path = Path(name).expanduser()
     if not name or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
         return name
+    members = sorted(each for each in path.iterdir() if each.is_file()) if path.is_dir() else [path]
+    stamps = tuple((member.absolute(), member.stat().st_size, member.stat().st_ctime_ns) for member in members)
+    is_large = sum(size for _, size, _ in stamps) > 16 * limits.MIB  # a small file can change within a clock tick
+    return (_fingerprint if is_large else _fingerprint.__wrapped__)(stamps, most_bytes)
+
+
+@lru_cache
+def _fingerprint(stamps: tuple[tuple[Path, int, int], ...], most_bytes: int | None) -> str:
     digest = hashlib.sha256()
-    for member in sorted(each for each in path.iterdir() if each.is_file()) if path.is_dir() else [path]:
-        with member.open("rb") as file:
-            # The start and the size tell models apart, without reading gigabytes.
-            digest.update(file.read(64 * limits.MIB) + str(member.stat().st_size).encode())
+    for path, size, _ in stamps:
+        with path.open("rb") as file:
+            for _ in range(0, min(size, most_bytes or size), limits.MIB):
+                digest.update(file.read(limits.MIB))
+        digest.update(str(size).encode())
     return f"sha256:{digest.hexdigest()[:16]}"
 
 
@@ -56,16 +96,20 @@ def traceable(name: str) -> str:
     return name if content == name else f"{Path(name).expanduser().resolve().name} ({content})"
 
 
-def read_text(path: Path, limit: int) -> str:
+def read_bytes(path: Path, limit: int) -> bytes:
     try:
         if (size := path.stat().st_size) > limit:
             raise SemAlignError(f"{path} has {size:,} bytes; the limit for such a file is {limit // limits.MIB} MiB.")
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_bytes()
     except OSError as error:
         raise SemAlignError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_text(path: Path, limit: int) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, limit)), encoding="utf-8-sig").read()
     except UnicodeDecodeError:
         raise SemAlignError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return text
 
 
 def read_json(path: Path, limit: int) -> dict[str, Any]:
@@ -88,6 +132,20 @@ class _UniqueKeyLoader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+class _TextLoader(_UniqueKeyLoader):
+    """`010`, `no` and `2024-01-05` stay the text that was typed; what reads them knows their type."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        for key, _ in node.value:
+            if key.tag.endswith(":null"):
+                key.tag = self.DEFAULT_SCALAR_TAG
+        return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        is_typed = node.tag.endswith((":bool", ":int", ":float", ":timestamp"))
+        return node.value if is_typed else super().construct_object(node, deep)
 
 
 def _check_yaml_size(text: str, path: Path) -> None:
@@ -113,9 +171,7 @@ def read_yaml(path: Path, *, only_text: bool = False) -> dict[Any, Any]:
     text = read_text(path, limits.YAML_BYTES)
     try:
         _check_yaml_size(text, path)
-        content = yaml.load(text, _UniqueKeyLoader)
-        if only_text:
-            content = yaml.load(text, yaml.BaseLoader)
+        content = yaml.load(text, _TextLoader if only_text else _UniqueKeyLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise SemAlignError(f"{path}, line {line}, is not valid YAML: {error.problem}.") from None

@@ -19,7 +19,7 @@ logger = _Logger("semalign", logging.INFO)
 
 
 def _line(record: logging.LogRecord) -> str:
-    return "Warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+    return f"Warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage()
 
 
 class Transcript(logging.Handler):
@@ -54,8 +54,9 @@ class Transcript(logging.Handler):
 
 
 @contextmanager
-def warnings_only() -> Iterator[None]:
-    level, logger.level = logger.level, logging.WARNING
+def only_from(lowest: int) -> Iterator[None]:
+    """Drops the messages below that level."""
+    level, logger.level = logger.level, lowest
     try:
         yield
     finally:

@@ -1,8 +1,9 @@
 """A trained model, as its users see it: from images to class names."""
 
 import itertools
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,15 +11,18 @@ import numpy as np
 import torch
 from PIL import Image
 
-from semalign.data.images import Pixels, UnreadableImageError, as_shown, fit_image, read_image
-from semalign.data.listing import find_images
-from semalign.errors import SemAlignError
+from semalign.data.images import UnreadableImageError
+from semalign.data.listing import list_folder, report_passed_over
+from semalign.data.preprocessing import Pixels, Size
+from semalign.errors import SemAlignError, some
+from semalign.log import logger, transcript
 from semalign.models.classifier import Classifier
 
 ImageLike = str | os.PathLike[str] | Image.Image | Pixels
 OnUnreadable = Callable[[UnreadableImageError], object]
 
 _BATCH_SIZE = 64
+_WANTED = "Pass paths, PIL images or uint8 RGB arrays (height, width, 3)."
 
 
 class Prediction(NamedTuple):
@@ -40,7 +44,7 @@ class Model:
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
         """One prediction for each image, in order.
 
-        An image is a path, a PIL image or a uint8 array (height, width, 3). A folder stands for the images below it.
+        An image is a path, a PIL image or a uint8 RGB array (height, width, 3). A folder stands for those below it.
         """
         return list(self.stream(images))
 
@@ -48,7 +52,7 @@ class Model:
         self, images: ImageLike | Iterable[ImageLike], on_unreadable: OnUnreadable | None = None
     ) -> Iterator[Prediction]:
         """As `predict`, a batch at a time. With `on_unreadable`, a bad file is passed to it and left out."""
-        decoded = self._decode(images, on_unreadable)
+        decoded = self._decode(_expanded(images, self.classifier.preprocessing.size), on_unreadable)
         while batch := list(itertools.islice(decoded, _BATCH_SIZE)):
             paths, pixels = zip(*batch, strict=True)
             inputs = torch.from_numpy(np.stack(pixels)).to(self.classifier.weight.device).permute(0, 3, 1, 2)
@@ -59,35 +63,57 @@ class Model:
                 yield Prediction(path, *ranked[0], dict(ranked))
 
     def _decode(
-        self, images: ImageLike | Iterable[ImageLike], on_unreadable: OnUnreadable | None
+        self, sources: Iterable[Path | Image.Image], on_unreadable: OnUnreadable | None
     ) -> Iterator[tuple[Path | None, Pixels]]:
-        size = self.classifier.backbone.spec.size
-        for source in _expanded(images):
+        for source in sources:
+            path = source if isinstance(source, Path) else None
             try:
-                image = read_image(source) if isinstance(source, Path) else as_shown(source)
+                pixels, remark = self.classifier.preprocessing.pixels_of(source)
             except UnreadableImageError as error:
                 if on_unreadable is None:
                     raise
                 on_unreadable(error)
-            else:
-                yield source if isinstance(source, Path) else None, fit_image(image, size, "crop")
+                continue
+            if remark:
+                with transcript():
+                    logger.warning(f"{some([path or 'An image'])} is far outside the model's range: {remark}.")
+            yield path, pixels
 
 
-def _expanded(images: Any) -> Iterator[Path | Image.Image]:
+def images_at(path: Path) -> list[Path]:
+    """The file itself, or the images below a folder."""
+    if not path.is_dir():
+        return [path]
+    listing = list_folder(path)
+    with transcript():
+        report_passed_over(path, listing.passed_over)
+    if not listing.images:
+        raise SemAlignError(f"There are no images in {path}.")
+    return [path / name for name in listing.images]
+
+
+def _expanded(images: Any, size: Size) -> Iterable[Path | Image.Image]:
+    """A list is checked whole before its first image is read. Any other iterable is taken as it comes."""
     if isinstance(images, str | os.PathLike):
-        path = Path(images).expanduser()
-        found = [path / name for name in find_images(path)] if path.is_dir() else [path]
-        if not found:
-            raise SemAlignError(f"There are no images in {path}.")
-        yield from found
-    elif isinstance(images, Image.Image):
-        yield images
-    elif isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.shape[2:] in [(), (3,), (4,)]:
-        yield Image.fromarray(images)
-    elif isinstance(images, Iterable) and not isinstance(images, bytes) and getattr(images, "ndim", 4) in (1, 4):
-        for image in images:
-            yield from _expanded(image)
-    else:
-        raise SemAlignError(
-            f"This {type(images).__name__} is no image. Pass paths, PIL images or uint8 arrays (height, width, 3)."
-        )
+        return images_at(Path(images).expanduser())
+    if isinstance(images, Image.Image):
+        return [images]
+    if isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.ndim < 4:
+        if not _has_a_pictures_shape(images.shape, size):
+            raise SemAlignError(f"An array of shape {images.shape} is no image: is it flattened, or a file? {_WANTED}")
+        return map(Image.fromarray, [images])
+    if not isinstance(images, Iterable) or isinstance(images, bytes) or getattr(images, "ndim", 4) not in (1, 4):
+        raise SemAlignError(f"This {type(images).__name__} is no image. {_WANTED}")
+    parts = (_expanded(image, size) for image in images)
+    return itertools.chain.from_iterable(list(parts) if isinstance(images, Sequence) else parts)
+
+
+def _has_a_pictures_shape(shape: tuple[int, ...], size: Size) -> bool:
+    """Not a file's bytes, a list of pixels, or a batch with an image in each row."""
+    if len(shape) < 2 or shape[2:] not in [(), (3,), (4,)] or min(shape[:2]) < 2:
+        return False
+    (height, width), is_grey = shape[:2], len(shape) == 2
+    if is_grey and (width in (3, 4) or max(shape) > 16 * min(shape) or width == 3 * math.prod(size)):
+        return False
+    areas = [width, width / 3] if is_grey else [width]
+    return width <= 4 * height or not any(area >= 256 and math.sqrt(area).is_integer() for area in areas)

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from semalign.augment.colour import grey
 from semalign.augment.subsets import apply_where, beside
-from semalign.data.images import Size
+from semalign.data.preprocessing import Size
 
 _OUTLINE_CONTRAST = 40  # grey levels for one standard deviation
 _COLOUR_STEP = 32  # 8 levels a channel

@@ -1,6 +1,6 @@
 """The keys that every trainer shares. The defaults are the SemAlign paper's settings."""
 
-from semalign.config.option import Option, fixed, under, unused
+from semalign.config.option import AUTO, Option, fixed, under, unused
 
 TRANSFORMS = ("random_translation", "random_flip", "randaugment_fixmatch", "cutout", "normalize")
 
@@ -32,8 +32,12 @@ def optimizer_options(learning_rate: float, max_epoch: int = 0) -> dict[str, Opt
 _INPUT = {
     "SIZE": Option((224, 224), "height and width; one number serves for both", item=int, minimum=8, maximum=2048),
     "TRANSFORMS": Option(("random_flip", "random_translation", "normalize"), "the weak view; the order is fixed"),
-    "PIXEL_MEAN": Option((0.485, 0.456, 0.406), "of `normalize`", item=float),
-    "PIXEL_STD": Option((0.229, 0.224, 0.225), "of `normalize`", item=float, minimum=1e-6),
+    "FIT": Option("crop", "what scoring and prediction see: the centre, or all as training does", ("crop", "whole")),
+    "VALUE_RANGE": Option((), "black and white in deep images that declare no depth", item=float, follows_data=True),
+    "PIXEL_MEAN": Option(
+        (0.485, 0.456, 0.406), "of `normalize`, from 0 to 1; pretrained weights bring theirs", item=float
+    ),
+    "PIXEL_STD": Option((0.229, 0.224, 0.225), "likewise", item=float, minimum=1e-6),
     "RANDAUGMENT_N": Option(2, "operations for each image", minimum=0, maximum=100),
     "CUTOUT_N": Option(1, "holes for each image", minimum=0, maximum=100),
     "CUTOUT_LEN": Option(16, "side of a hole, in pixels", minimum=0),
@@ -48,8 +52,24 @@ _DATASET = {
     "TARGET_DOMAINS": Option((), "`--target-domains`"),
     "NUM_LABELED": Option(-1, "labels in all; -1 is 10 a class and domain on a benchmark, and all in a folder"),
     "SPLIT_DIR": Option("", "where split files are, if not in the dataset's folder", changes_result=False),
-    "TABLE": Option("", "SSDGFolder: a CSV of path, label and domain, in place of the folders", is_location=True),
+    "PROTOCOL": Option(AUTO, "which defaults apply; auto is own for SSDGFolder", (AUTO, "own", "paper")),
+    # How a folder is read is no part of a run's identity: the images and labels that come of it are.
+    "LAYOUT": Option(
+        AUTO, "SSDGFolder: what each level of folders is, as in `class/domain`", changes_result=False, follows_data=True
+    ),
+    "SUFFIXES": Option((), "SSDGFolder: take only files with these endings; empty is any image", changes_result=False),
+    "TABLE": Option(
+        "",
+        "SSDGFolder: a table of path, label and domain, in place of the folders",
+        changes_result=False,
+        is_location=True,
+        under_root=True,
+    ),
+    "COLUMNS": Option((), "its columns of path, label and domain; empty seeks the usual names", changes_result=False),
+    "LITERAL_LABELS": Option(False, "SSDGFolder: labels such as `-1` and `none` are classes", changes_result=False),
+    "SEPARATE_COPIES": Option(False, "SSDGFolder: equal files have one label, and one side of every score"),
     "VAL_PERCENT": Option(0.1, "SSDGFolder: share of each source class held out", minimum=0, maximum=0.9),
+    "VAL_EVERY_CLASS": Option(False, "SSDGFolder: also hold out an image of a class whose share rounds to none"),
     "ALL_AS_UNLABELED": Option(False, "add the labeled images to the unlabeled pool"),
     "SKIP_UNREADABLE": Option(False, "leave out images that cannot be read, and record them"),
     "CACHE": Option(
@@ -60,8 +80,12 @@ _DATASET = {
 _DATALOADER = {
     "TRAIN_X.BATCH_SIZE": Option(48, "labeled images in a step, shared among the sources", minimum=2),
     "TRAIN_X.SAMPLER": Option(
-        "SeqDomainSampler", "RandomSampler pools the sources", choices=("SeqDomainSampler", "RandomSampler")
+        "SeqDomainSampler",
+        "a BatchNorm group for each source; RandomSampler pools them",
+        choices=("SeqDomainSampler", "RandomSampler"),
+        follows_data=True,
     ),
+    "TRAIN_X.BALANCED": Option(False, "draw each class equally often, whatever its size", follows_data=True),
     "TRAIN_U.SAME_AS_X": Option(True, "as many unlabeled images as labeled ones"),
     "TRAIN_U.BATCH_SIZE": Option(48, "unlabeled images in a step, when `SAME_AS_X` is off", minimum=1),
     "TEST.BATCH_SIZE": Option(100, "images in an evaluation pass", minimum=1, changes_result=False),
@@ -85,6 +109,7 @@ _TRAIN = {
     "PRECISION": Option("auto", "of the backbone in training; auto is fp32", choices=("auto", "fp32", "bf16", "fp16")),
     "COMPILE": Option("auto", "`torch.compile` the backbone; auto is off", choices=("auto", True, False)),
     "COUNT_ITER": Option("train_u", "which stream measures an epoch", choices=("train_u", "train_x", "smaller_one")),
+    "EPOCH_STEPS": Option(0, "steps in an epoch; 0 leaves it to `COUNT_ITER`", minimum=0, follows_data=True),
     "CHECKPOINT_FREQ": Option(0, "also keep the checkpoint of every n-th epoch", changes_result=False),
     "PRINT_FREQ": Option(10, "steps between lines of the log", minimum=1, changes_result=False),
 }

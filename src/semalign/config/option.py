@@ -4,12 +4,17 @@ import ast
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import yaml
+
 from semalign.errors import SemAlignError
 
-_TRUTH = {"true": True, "false": False}
+AUTO = "auto"
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", tuple: "a list"}
 
 
@@ -23,12 +28,17 @@ class Option:
     item: type = str  # of a list
     changes_result: bool = True  # False: a resumed run may differ in it
     is_location: bool = False  # names a file whose content, not whose place, decides the result
+    under_root: bool = False  # that file may also lie under --root
+    only_if: str = ""  # a switch in the same node, without which it has no effect
+    follows_data: bool = False  # also takes `auto`, which the run decides from its images
 
     def parse(self, key: str, value: Any) -> Any:
         """The value in this option's type, from YAML, the command line or Python."""
+        if self.follows_data and value == AUTO:
+            return AUTO
         if self.choices:
             for choice in self.choices:
-                if str(choice).lower() == str(value).lower() or choice == value:
+                if str(choice).lower() == str(value).lower() or choice == typed(value):
                     return choice
             raise SemAlignError(f"{key} cannot be {value!r}. It takes: {', '.join(map(repr, self.choices))}.")
         kind = type(self.default)
@@ -36,9 +46,9 @@ class Option:
             if kind is tuple:
                 return tuple(self._single(self.item, item) for item in _as_list(value))
             return self._single(kind, value)
-        except (ValueError, TypeError, KeyError, SyntaxError, OverflowError):
-            bounds = f" from {self.minimum:g}" * (self.minimum > -math.inf)
-            bounds += f" to {self.maximum:g}" * (self.maximum < math.inf)
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError, yaml.YAMLError):
+            bounds = f" from {self.minimum:g}" if self.minimum > -math.inf else ""
+            bounds += f" to {self.maximum:g}" if self.maximum < math.inf else ""
             raise SemAlignError(f"{key} must be {_KINDS[kind]}{bounds}, not {value!r}.") from None
 
     def _single(self, kind: type, value: Any) -> Any:
@@ -54,10 +64,27 @@ class Option:
         return kind(number)
 
 
+def typed(value: Any) -> Any:
+    """Text as the number or the switch that YAML takes it for."""
+    if isinstance(value, list):
+        return [typed(item) for item in value]
+    with suppress(yaml.YAMLError, ValueError, RecursionError):
+        if isinstance(value, str) and isinstance(parsed := yaml.safe_load(value), int | float):
+            return parsed
+    return value
+
+
 def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, str) and value.lstrip().startswith(("(", "[")):
-        value = ast.literal_eval(value.strip())
-    return list(value) if isinstance(value, list | tuple) else [value]
+    """Typed as in Python or as in YAML. Either way the items stay text, so that `010` is not 8."""
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, list | tuple) else [value]
+    text = value.strip()
+    if text[:1] + text[-1:] not in ("()", "[]"):
+        return [value] if value else []
+    with suppress(ValueError, SyntaxError):
+        if all(isinstance(item, str) for item in ast.literal_eval(f"[{text[1:-1]}]")):
+            return ast.literal_eval(f"[{text[1:-1]}]")
+    return yaml.load(f"[{text[1:-1]}]", yaml.BaseLoader)
 
 
 def fixed(value: Any, help: str) -> Option:

@@ -12,6 +12,8 @@ from semalign.files import read_yaml
 
 Settings = dict[str, Any]
 
+_FOLDER_FILE = "configs/datasets/folder.yaml"
+
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
     flat: Settings = {}
@@ -37,24 +39,43 @@ def frozen(flat: Mapping[str, Any]) -> CfgNode:
     return cfg
 
 
+def _shipped(name: str) -> Path:
+    return Path(str(resources.files("semalign.configs"))) / name.removeprefix("configs/")
+
+
 def find_config(name: str | Path) -> Path:
     """The file itself, or the shipped one of that name, so that `configs/...` works outside a checkout."""
     path = Path(name).expanduser()
-    shipped = Path(str(resources.files("semalign.configs"))) / path.as_posix().removeprefix("configs/")
-    for candidate in (path, shipped):
+    for candidate in (path, _shipped(path.as_posix())):
         if candidate.is_file():
             return candidate
     raise SemAlignError(f"There is no config file {name}, here or among those shipped. Check the path.")
 
 
 def read_settings(name: str | Path) -> Settings:
-    return flatten(read_yaml(find_config(name)))
+    settings, folder = (
+        flatten(read_yaml(file, only_text=True)) for file in (find_config(name), _shipped(_FOLDER_FILE))
+    )
+    # That file spells out our defaults for Dassl's programs. They are not the user's choices, so a stored run's win.
+    return {"DATASET.NAME": folder["DATASET.NAME"]} if settings == folder else settings
 
 
 def from_pairs(words: list[str]) -> Settings:
     """The `KEY VALUE` pairs that end a command line."""
+    words = _with_lists_joined(words)
     if stray := [key for key in words[::2] if key.startswith("-")]:
         raise SemAlignError(f"Unknown flag {stray[0]}. See --help; flags go before the KEY VALUE pairs.")
     if len(words) % 2:
         raise SemAlignError(f"Settings come in KEY VALUE pairs, but '{words[-1]}' has no partner.")
     return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def _with_lists_joined(words: list[str]) -> list[str]:
+    """The shell cuts an unquoted `[a, b]` in two."""
+    joined: list[str] = []
+    for word in words:
+        if joined and joined[-1].startswith(("[", "(")) and joined[-1].endswith(","):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined

@@ -57,7 +57,7 @@ class Benchmark(ABC):
             per_class = labels_per_class(labels, len(sources), len(class_names))
             split = draw_split(pool, class_names, per_class, cfg.SEED, allow_short=self.allows_short_classes)
             store_split(split_file, split)
-        return Dataset(folder / self.image_folder, class_names, sources, targets, split, val, test)
+        return Dataset(folder / self.image_folder, class_names, sources, targets, split, val, test, is_benchmark=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +166,7 @@ BENCHMARKS: dict[str, Benchmark] = {each.name: each for each in (PACS, OFFICE_HO
 def dataset_config(name: str) -> str:
     """The config file that a short name stands for. A file's own name is returned as it is."""
     files = {each.key: f"configs/datasets/ssdg_{each.key}.yaml" for each in BENCHMARKS.values()}
-    files["folder"] = "configs/datasets/folder.yaml"
+    files |= {name: f"configs/datasets/{name}.yaml" for name in ("folder", "folder_paper")}
     if name.lower() not in files and not name.endswith((".yaml", ".yml")):
         raise unknown("dataset", name, files)
     return files.get(name.lower(), name)

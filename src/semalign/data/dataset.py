@@ -31,6 +31,16 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Copies:
+    """What was done about files with equal bytes."""
+
+    of_target: list[Item] = field(default_factory=list)  # source images, left out
+    of_held_out: list[Item] = field(default_factory=list)  # source images, left out
+    two_labels: list[Item] = field(default_factory=list)  # taken as unlabeled
+    trained_on: list[Item] = field(default_factory=list)  # not scored, as a stored model has seen them
+
+
+@dataclass(frozen=True)
 class Dataset:
     image_dir: Path
     class_names: list[str]
@@ -39,18 +49,31 @@ class Dataset:
     split: Split
     val: list[Item]  # held out from the sources
     test: list[Item]  # the targets
-    skipped: list[str] = field(default_factory=list)
+    digests: dict[str, str] = field(default_factory=dict)  # of each image's bytes, by path
+    is_benchmark: bool = False
+    layout: str = ""  # of a folder, as it was read
+    content: str = ""  # of a folder: one digest of all its images and labels, whichever are sources
+    copies: Copies = field(default_factory=Copies)
+    passed_over: list[str] = field(default_factory=list)  # files that are no images
+    skipped: list[Item] = field(default_factory=list)  # images that cannot be read
 
     @property
     def train(self) -> list[Item]:
         return self.split.labeled + self.split.unlabeled
 
-    def without(self, paths: Collection[str]) -> "Dataset":
-        def kept(items: list[Item]) -> list[Item]:
-            return [item for item in items if item.path not in paths]
+    @property
+    def left_out(self) -> list[Item]:
+        return self.copies.of_target + self.copies.of_held_out + self.skipped
 
+    def without(self, unreadable: Collection[str]) -> "Dataset":
+        def kept(items: list[Item]) -> list[Item]:
+            return [item for item in items if item.path not in unreadable]
+
+        if not unreadable:
+            return self
         split = Split(kept(self.split.labeled), kept(self.split.unlabeled), self.split.origin)
-        return replace(self, split=split, val=kept(self.val), test=kept(self.test), skipped=sorted(paths))
+        skipped = sorted({*self.skipped, *(i for i in self.train + self.val + self.test if i.path in unreadable)})
+        return replace(self, split=split, val=kept(self.val), test=kept(self.test), skipped=skipped)
 
 
 def choose_domains(

@@ -1,111 +1,162 @@
-"""SSDGFolder: the user's own images, in folders or named by a table."""
+"""SSDGFolder: the user's own images, divided into what is trained on, held out and tested."""
 
-import hashlib
-import unicodedata
-from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from yacs.config import CfgNode
 
-from semalign.data.dataset import NO_LABEL, Dataset, Item, Split, choose_domains, report_gaps
-from semalign.data.label_table import ONE_DOMAIN, Entry, check_spellings, clean_name, read_label_table
-from semalign.data.listing import find_images
+from semalign.data.contents import Contents, read_contents
+from semalign.data.copies import one_label_each, pictures_in, report_copies, set_apart
+from semalign.data.dataset import NO_LABEL, Copies, Dataset, Item, Split, choose_domains, report_gaps
+from semalign.data.holdout import hold_out
+from semalign.data.listing import report_passed_over
+from semalign.data.names import ONE_DOMAIN, Entry, clean_name, part_mentioned, part_named
 from semalign.data.splits import draw_split, labels_per_class, read_split, split_name, store_split
 from semalign.errors import SemAlignError, some
-
-_UNLABELED = ("unlabeled", "unlabelled")
-_PARTS = {"train", "val", "test", "valid", "validation"}
+from semalign.files import digest_of
+from semalign.log import logger
 
 
 def read_folder(cfg: CfgNode) -> Dataset:
     options = cfg.DATASET
-    root = Path(options.ROOT).expanduser().absolute()
-    if not options.ROOT or not root.is_dir():
-        raise SemAlignError(f"--root must name the folder of your images; '{options.ROOT}' is not a folder.")
-    entries = _from_table(root, options.TABLE) if options.TABLE else _from_folders(root)
-    check_spellings({entry.class_name for entry in entries}, "classes", root)
-    check_spellings({entry.domain for entry in entries}, "domains", root)
-    domains = sorted({entry.domain for entry in entries})
-    named = [[clean_name(name) for name in names] for names in (options.SOURCE_DOMAINS, options.TARGET_DOMAINS)]
-    sources, targets = choose_domains(domains, *named)
+    contents = read_contents(options)
+    sources, targets = _sources_and_targets(contents, options)
+    train, val, test = _divide(contents.entries, sources, targets)
+    class_names = sorted({entry.class_name for entry in train + val + test} - {""})
+    _introduce(contents, class_names)
 
-    class_names = sorted({entry.class_name for entry in entries if entry.domain in sources + targets} - {""})
-    labels = {name: label for label, name in enumerate(class_names)}
-    items = [Item(path, labels.get(name, NO_LABEL), domain) for path, name, domain in entries]
-    items.sort(key=lambda item: (item.domain, item.label, item.path))
-    pool = [item for item in items if item.domain in sources]
-    test = [item for item in items if item.domain in targets and item.label != NO_LABEL]
+    pool, given_val, target = (as_items(entries, class_names) for entries in (train, val, test))
+    # Without digests, no file is a copy of another.
+    pictures = contents.digests if options.SEPARATE_COPIES else dict.fromkeys(contents.digests, "")
+    settled, disputed = one_label_each(pool + given_val, pictures)
+    pool, given_val = settled[: len(pool)], _labeled(settled[len(pool) :])
+    target, disputed_in_target = one_label_each(target, pictures)
+    listed = pool  # a stored split may name any of these
+    pool, leaked = set_apart(pool, pictures_in(target, pictures), pictures)
+    given_val, leaked_val = set_apart(given_val, pictures_in(target, pictures), pictures)
     if len({item.label for item in pool} - {NO_LABEL}) < 2:
-        raise SemAlignError(f"The sources in {root} need labeled images of two classes or more, in <class> folders.")
-    if targets and not test:
+        beside = f", besides the {len(leaked):,} that are copies of target images" if leaked else ""
+        raise SemAlignError(f"The sources in {contents.root} need labeled images of two classes or more{beside}.")
+    if targets and not _labeled(target):
         raise SemAlignError(f"The target {some(targets)} has no labeled image to test on. Leave out --target-domains.")
-    report_gaps(pool + test, class_names)
+    report_gaps(pool + target, class_names)
 
-    hides_labels = options.NUM_LABELED >= 0
-    labeled_domains = len({item.domain for item in pool if item.label != NO_LABEL})
-    per_class = labels_per_class(options.NUM_LABELED, labeled_domains, len(class_names)) if hides_labels else 1
-    pool, val = _hold_out(pool, options.VAL_PERCENT, keep=per_class)
-    name = split_name(domains, sources, targets, options.NUM_LABELED, cfg.SEED)
-    # Stored only on request: a file left among the images would hide those added later.
-    split_file = Path(options.SPLIT_DIR).expanduser().absolute() / name if options.SPLIT_DIR else None
-    if not hides_labels:
-        split = Split([i for i in pool if i.label != NO_LABEL], [i for i in pool if i.label == NO_LABEL], "found")
-    elif split_file and split_file.exists():
-        split = read_split(split_file, pool, targets)
-    else:
-        split = draw_split(pool, class_names, per_class, cfg.SEED)
-        if split_file:
-            store_split(split_file, split)
-    return Dataset(root, class_names, sources, targets, split, val, test)
-
-
-def _from_table(root: Path, table: str) -> list[Entry]:
-    path = Path(table).expanduser()
-    entries = read_label_table(path if path.exists() else root / path)
-    return [entry._replace(path=_as_on_disk(root, entry.path)) for entry in entries]
+    dataset = Dataset(
+        contents.root,
+        class_names,
+        sources,
+        targets,
+        Split(pool, [], "found"),
+        given_val,
+        _labeled(target),
+        contents.digests,
+        layout=contents.layout,
+        content=digest_of(sorted(f"{contents.digests[path]} {rest}" for path, *rest in contents.entries)),
+        copies=Copies(of_target=leaked + leaked_val, two_labels=disputed + disputed_in_target),
+        passed_over=contents.passed_over,
+    )
+    dataset = _with_split(dataset, listed, pictures, sorted({entry.domain for entry in contents.entries}), cfg)
+    report_copies(dataset.copies, contents.digests)
+    return dataset
 
 
-def _as_on_disk(root: Path, path: str) -> str:
-    """An accent can be one character or two, and a table need not agree with the disk."""
-    if path.isascii():
-        return path
-    spellings = [path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)]
-    return next((spelling for spelling in spellings if (root / spelling).exists()), path)
+def as_items(entries: list[Entry], class_names: list[str]) -> list[Item]:
+    labels = {name: label for label, name in enumerate(class_names)}
+    items = [Item(entry.path, labels.get(entry.class_name, NO_LABEL), entry.domain) for entry in entries]
+    return sorted(items, key=lambda item: (item.domain, item.label, item.path))
 
 
-def _from_folders(root: Path) -> list[Entry]:
-    paths = [path.split("/") for path in find_images(root)]
-    depths = Counter(len(steps) for steps in paths if not {step.lower() for step in steps} & {*_UNLABELED})
-    depth = depths.most_common(1)[0][0] if depths else 3
+def _labeled(items: list[Item]) -> list[Item]:
+    return [item for item in items if item.label != NO_LABEL]
 
-    def refusal(found: str) -> SemAlignError:
-        return SemAlignError(
-            f"Unexpected layout in {root}. Expected: <domain>/<class>/<image> or <class>/<image>  Found: {found}\n"
-            "Point --root one level up or down, move that file, or list the images in DATASET.TABLE."
+
+def _sources_and_targets(contents: Contents, options: CfgNode) -> tuple[list[str], list[str]]:
+    domains = sorted({entry.domain for entry in contents.entries})
+    sources, targets = ([clean_name(name) for name in options[key]] for key in ("SOURCE_DOMAINS", "TARGET_DOMAINS"))
+    if any(entry.part for entry in contents.entries):
+        # Naming the parts as domains asks for what is done anyway.
+        sources = [name for name in sources if name in domains or part_mentioned(name) != "train"]
+        targets = [name for name in targets if name in domains or part_mentioned(name) != "test"]
+        if parts := [name for name in sources + targets if name not in domains and part_mentioned(name)]:
+            raise SemAlignError(
+                f"{parts[0]} is a part of the data, not a domain. To make it one, add DATASET.LAYOUT domain/class."
+            )
+        trainable = {entry.domain for entry in contents.entries if entry.part in ("train", None)}
+        chosen, targets = choose_domains(domains, sources, targets)
+        return [name for name in chosen if name in trainable], targets
+    chosen, targets = choose_domains(domains, sources, targets)
+    is_guessed = options.LAYOUT == "auto" and not (sources or options.COLUMNS)
+    if is_guessed and (parts := [name for name in chosen if part_named(name) in ("val", "test")]):
+        raise SemAlignError(
+            f"'{parts[0]}' is named like images that are not to be trained on, but stands among the domains.\n"
+            f"Choose the sources from {some(domains, 10)} with --source-domains, or make it the target."
         )
-
-    if not paths:
-        raise refusal("no images")
-    entries = []
-    for steps in paths:
-        folders = [clean_name(step) for step in ([ONE_DOMAIN, *steps] if depth == 2 else steps)[:-1]]
-        is_unlabeled = len(folders) >= 2 and folders[1].lower() in _UNLABELED  # may have folders of its own
-        if depth not in (2, 3) or not (is_unlabeled or len(folders) == 2) or folders[0].lower() in _UNLABELED:
-            raise refusal("/".join(steps))
-        entries.append(Entry("/".join(steps), "" if is_unlabeled else folders[1], folders[0]))
-    if {entry.class_name.lower() for entry in entries} <= _PARTS:
-        raise refusal(entries[0].path)
-    return entries
+    return chosen, targets
 
 
-def _hold_out(pool: list[Item], share: float, keep: int) -> tuple[list[Item], list[Item]]:
-    """Take a share of each domain's classes for validation: the same images for every seed."""
-    cells: dict[tuple[str, int], list[Item]] = {}
-    for item in pool:
-        if item.label != NO_LABEL:
-            cells.setdefault((item.domain, item.label), []).append(item)
-    held_out = set()
-    for items in cells.values():
-        items.sort(key=lambda item: hashlib.sha256(item.path.encode(errors="surrogateescape")).digest())
-        held_out.update(items[: max(0, min(int(len(items) * share + 1e-9), len(items) - keep))])
-    return [item for item in pool if item not in held_out], [item for item in pool if item in held_out]
+def _divide(entries: list[Entry], sources: list[str], targets: list[str]) -> tuple[list[Entry], ...]:
+    """Training, held-out and test images. A target is tested whole, and takes the place of any test part."""
+    train = [entry for entry in entries if entry.domain in sources and entry.part in ("train", None)]
+    val = [entry for entry in entries if entry.part == "val" and entry.domain not in targets]
+    test = [entry for entry in entries if (entry.domain in targets if targets else entry.part == "test")]
+    return train, val, test
+
+
+def _introduce(contents: Contents, class_names: list[str]) -> None:
+    domains = sorted({entry.domain for entry in contents.entries})
+    lines = [
+        f"Domains: {'none' if domains == [ONE_DOMAIN] else some(domains, 20)}",
+        f"Classes: {some(class_names, 40)}",
+    ]
+    if contents.layout:
+        lines.append(f"The folders are read as {contents.layout}; DATASET.LAYOUT chooses another reading.")
+    logger.info("\n".join(lines))
+    report_passed_over(contents.root, contents.passed_over)
+
+
+def _with_split(
+    dataset: Dataset, listed: list[Item], pictures: dict[str, str], domains: list[str], cfg: CfgNode
+) -> Dataset:
+    """Hold images out, unless the data names its own, and hide all but DATASET.NUM_LABELED of the other labels."""
+    options, pool, val = cfg.DATASET, dataset.train, dataset.val
+    hides_labels = options.NUM_LABELED >= 0
+    labeled_domains = len({item.domain for item in _labeled(pool)})
+    per_class = labels_per_class(options.NUM_LABELED, labeled_domains, len(dataset.class_names)) if hides_labels else 1
+    val = val or hold_out(
+        pool,
+        pictures,
+        options.VAL_PERCENT,
+        keep=per_class,
+        every_class=options.VAL_EVERY_CLASS,
+        needs_score=not dataset.test,
+    )
+    # Stored only on request: a file left among the images would hide those added later.
+    name = split_name(domains, dataset.sources, dataset.targets, options.NUM_LABELED, cfg.SEED)
+    file = Path(options.SPLIT_DIR).expanduser().absolute() / name if options.SPLIT_DIR and hides_labels else None
+    if file and file.exists():
+        stored = read_split(file, listed, dataset.targets, {item.path for item in dataset.copies.two_labels})
+        return _with_stored_split(dataset, stored, pictures, options.VAL_PERCENT)
+
+    held = set(val)
+    pool, twins = set_apart([item for item in pool if item not in held], pictures_in(val, pictures), pictures)
+    split = Split(_labeled(pool), [item for item in pool if item.label == NO_LABEL], "found")
+    if hides_labels:
+        split = draw_split(pool, dataset.class_names, per_class, cfg.SEED)
+    if file:
+        store_split(file, split)
+    return replace(dataset, split=split, val=val, copies=replace(dataset.copies, of_held_out=twins))
+
+
+def _with_stored_split(dataset: Dataset, stored: Split, pictures: dict[str, str], val_share: float) -> Dataset:
+    """The file decides what is trained on, copies of the target aside. The labeled images that it omits are scored."""
+    allowed = set(dataset.train)
+    labeled = [item for item in stored.labeled if item in allowed and item.label != NO_LABEL]
+    unlabeled = [item for item in stored.unlabeled if item in allowed]
+    unlabeled += [item for item in stored.labeled if item in allowed and item.label == NO_LABEL]
+    used = {*labeled, *unlabeled}
+    omitted = dataset.val or [item for item in _labeled(dataset.train) if item not in used and val_share]
+    unseen, twins = set_apart(omitted, pictures_in(used, pictures), pictures)
+    val = list({pictures[item.path] or item.path: item for item in unseen}.values())
+    twins += sorted(set(unseen) - set(val))
+    copies = replace(dataset.copies, of_held_out=twins)
+    return replace(dataset, split=Split(labeled, unlabeled, stored.origin), val=val, copies=copies)

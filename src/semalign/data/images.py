@@ -1,21 +1,44 @@
-"""From an image file to the pixels that a viewer shows, at the network's size."""
+"""From an image file to the picture that a viewer shows: upright, in 8-bit sRGB, on white."""
 
+import io
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import IO, NamedTuple
 
+import imagecodecs
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+import pillow_heif
+import tifffile
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from semalign import limits
+from semalign.data import depth, tiff
+from semalign.data.depth import Range, Samples
 from semalign.errors import SemAlignError, first_line
 
-Pixels = NDArray[np.uint8]  # (height, width, 3), or a stack of them
-Size = tuple[int, int]  # height, width
-Fit = Literal["stretch", "crop"]  # as in training, and as in testing
+pillow_heif.register_heif_opener()
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's history can pass the usual 1 MiB
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # a damaged file is ours to report
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")  # Pillow would hand EPS to Ghostscript
+# Not all of Pillow's: it would hand EPS to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF", "JPEG2000")
 _TOO_LARGE = f"past the limit of {limits.IMAGE_PIXELS:,} pixels"
+_LARGE_PIXELS = 25_000_000
+_ONE_LARGE_IMAGE = threading.Lock()
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnreadableImageError(SemAlignError):
@@ -24,41 +47,169 @@ class UnreadableImageError(SemAlignError):
         self.reason = reason
 
 
-def read_image(path: Path) -> Image.Image:
+class Shown(NamedTuple):
+    image: Image.Image
+    remark: str = ""  # how its values lie far outside the range that it was scaled by
+
+
+@dataclass(frozen=True)
+class _Opened:
+    """An image whose header has been read."""
+
+    area: int
+    show: Callable[[Range], Shown]
+    unscaled: Callable[[], Samples] | None = None  # for a deep image that declares no depth
+
+
+@contextmanager
+def shown_image(path: Path, value_range: Range = ()) -> Iterator[Shown]:
+    """`value_range` scales deep samples, unless the file declares their depth. Large images take turns in here."""
+    with _open(path) as opened:
+        yield opened.show(value_range)
+
+
+def read_image(path: Path, value_range: Range = ()) -> Image.Image:
+    with shown_image(path, value_range) as shown:
+        return shown.image.copy()
+
+
+def read_as_dassl(path: Path) -> Image.Image:
+    """The benchmarks' protocol: the stored pixels, whatever the file says of orientation, opacity or colour."""
+    with _refusing(path), Image.open(path, formats=_FORMATS) as image:
+        if image.width * image.height > limits.IMAGE_PIXELS:
+            raise ValueError(_TOO_LARGE)
+        return image.convert("RGB")
+
+
+def as_shown(image: Image.Image, value_range: Range = ()) -> Shown:
+    """For an image that is already in memory."""
+    return _from_pillow(image).show(value_range)
+
+
+def undeclared_extent(path: Path) -> Range:
+    """The values of a deep image that declares no depth. Any other image has none, and is not decoded."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > limits.IMAGE_PIXELS:
-                raise UnreadableImageError(path, _TOO_LARGE)
-            return as_shown(image)
+        with _open(path) as opened:
+            return depth.extent(opened.unscaled()) if opened.unscaled else ()
+    except UnreadableImageError:
+        return ()
+
+
+def is_image(path: Path) -> bool:
+    """By its first bytes."""
+    try:
+        with _refusing(path), path.open("rb") as file:
+            return file.read(4) in tiff.SIGNATURES or bool(Image.open(file, formats=_FORMATS))
+    except UnreadableImageError:
+        return False
+
+
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except Image.DecompressionBombError:
         raise UnreadableImageError(path, _TOO_LARGE) from None
     except UnidentifiedImageError:
         raise UnreadableImageError(path, "empty, or not in a format that we read") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise each of these
+    except Exception as error:  # a decoder can raise anything on a damaged file
         raise UnreadableImageError(path, getattr(error, "strerror", None) or first_line(error)) from None
 
 
-def as_shown(image: Image.Image) -> Image.Image:
-    """Upright, 8-bit RGB, on white."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image) / (1 if image.mode == "F" else 65535)
-        if not 0 <= values.min() <= values.max() <= 1:
-            raise ValueError("its values have no standard range; save it with 8 or 16 bits")
-        image = Image.fromarray((values * 255).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+@contextmanager
+def _open(path: Path) -> Iterator[_Opened]:
+    with _refusing(path), path.open("rb") as file, ExitStack() as stack:
+        is_tiff = file.read(4) in tiff.SIGNATURES
+        file.seek(0)
+        picture = tiff.TiffPicture(stack.enter_context(tifffile.TiffFile(file))) if is_tiff else None
+        if picture and picture.is_plain:
+            opened = _from_tiff(picture)
+        else:
+            opened = _from_pillow(stack.enter_context(Image.open(file, formats=_FORMATS)), file)
+        if opened.area > limits.IMAGE_PIXELS:
+            raise ValueError(_TOO_LARGE)
+        with _ONE_LARGE_IMAGE if opened.area > _LARGE_PIXELS else nullcontext():
+            yield opened
 
 
-def fit_image(image: Image.Image, size: Size, fit: Fit) -> Pixels:
-    height, width = size
-    if fit == "stretch":
-        return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
-    # torchvision's Resize and CenterCrop, to the pixel.
-    scaled_width, scaled_height = (int(max(size) * side / min(image.size)) for side in image.size)
-    left, top = round((scaled_width - width) / 2), round((scaled_height - height) / 2)
-    if scaled_width * scaled_height > limits.IMAGE_PIXELS:  # a thin strip, enlarged, would fill the memory
-        return np.asarray(ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR))
-    scaled = image.resize((scaled_width, scaled_height), Image.Resampling.BILINEAR)
-    return np.asarray(scaled.crop((left, top, left + width, top + height)))
+def _from_tiff(picture: tiff.TiffPicture) -> _Opened:
+    def show(value_range: Range) -> Shown:
+        (colours, opacity), declared = picture.samples(), picture.declared_range
+        if declared and colours.max() > declared[1]:  # its bits were shifted up to fill the container
+            declared = (0, np.iinfo(colours.dtype).max)
+        image, remark = _in_8_bits(
+            colours,
+            opacity,
+            declared or value_range,
+            is_inverted=picture.is_inverted,
+            is_premultiplied=picture.is_premultiplied,
+        )
+        return Shown(_finished(image, picture.orientation, picture.profile), "" if declared else remark)
+
+    needs_range = picture.is_deep and not picture.declared_range
+    return _Opened(picture.area, show, (lambda: picture.samples()[0]) if needs_range else None)
+
+
+def _from_pillow(image: Image.Image, file: IO[bytes] | None = None) -> _Opened:
+    # Pillow keeps only the upper 8 bits of a 16-bit PNG in colour.
+    png = file if isinstance(image, PngImagePlugin.PngImageFile) and ";16" in str(image.tile) else None
+    is_deep = png is not None or image.mode.startswith(("I", "F"))
+
+    def samples() -> tuple[Samples, Samples | None]:
+        if png:
+            png.seek(0)
+        values = np.atleast_3d(imagecodecs.png_decode(png.read()) if png else np.asarray(image))
+        return (values[..., :-1], values[..., -1:]) if values.shape[2] in (2, 4) else (values, None)
+
+    def show(value_range: Range) -> Shown:
+        shallow, remark = _in_8_bits(*samples(), value_range) if is_deep else (image, "")
+        shallow.load()  # some decoders turn the picture upright, and drop the tag
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return Shown(_finished(shallow, orientation, image.info.get("icc_profile")), remark)
+
+    return _Opened(image.width * image.height, show, (lambda: samples()[0]) if is_deep else None)
+
+
+def _in_8_bits(
+    colours: Samples,
+    opacity: Samples | None,
+    value_range: Range,
+    *,
+    is_inverted: bool = False,
+    is_premultiplied: bool = False,
+) -> Shown:
+    is_shallow = colours.dtype == np.uint8 and value_range[1:] not in [(3,), (15,)]  # 2 and 4 bits come as uint8
+    levels, remark = (colours, "") if is_shallow else depth.scale(colours, value_range)
+    bands = [255 - band if is_inverted else band for band in np.moveaxis(levels, 2, 0)]
+    if len(bands) == 2:
+        bands.append(np.zeros_like(bands[0]))  # two channels are red and green
+    mode = "L" if len(bands) == 1 else "RGB"
+    if opacity is not None:
+        opaque = 1 if opacity.dtype.kind == "f" else np.iinfo(opacity.dtype).max
+        bands.append(depth.scale(opacity, (0, opaque))[0][..., 0])
+        mode += "a" if is_premultiplied else "A"
+    image = Image.merge(mode, [Image.fromarray(band) for band in bands])
+    return Shown(image.convert(mode.upper()) if is_premultiplied else image, remark)
+
+
+def _finished(image: Image.Image, orientation: object, profile: bytes | None) -> Image.Image:
+    """Each step makes a copy only if it changes something: a large image has no room for spare ones."""
+    opacity = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
+    if image.mode != mode:
+        image = (image.convert("RGBA") if opacity and image.mode == "P" else image).convert(mode)
+    if profile and (to_srgb := _colour_transform(profile, mode)):
+        image = to_srgb.apply(image)
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if opacity:
+        image = Image.composite(image, Image.new("RGB", image.size, "white"), opacity)
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
+
+
+@lru_cache(maxsize=32)
+def _colour_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:  # damaged, or for other channels: a viewer passes over it too
+        return None

@@ -1,70 +1,176 @@
-"""A CSV of path, label and domain, as spreadsheets save it."""
+"""A table of path, label and domain, as people and spreadsheets save it."""
 
 import csv
 import io
+import itertools
+import re
 import unicodedata
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+
+import charset_normalizer
+from python_calamine import CalamineError, CalamineWorkbook
 
 from semalign import limits
 from semalign.data.listing import clean_path
-from semalign.errors import SemAlignError
-from semalign.files import read_text
+from semalign.data.names import ONE_DOMAIN, Entry, clean_name, part_named, words_of
+from semalign.errors import SemAlignError, first_line, some
+from semalign.files import read_bytes
 
-ONE_DOMAIN = "all"
-_MISSING = ("NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "None", "-", "?")
+Row = tuple[int, list[str]]  # its line, and its cells
 
-
-class Entry(NamedTuple):
-    path: str
-    class_name: str  # empty: unlabeled
-    domain: str
-
-
-def clean_name(text: str) -> str:
-    """One spelling of a name: macOS decomposes accents, and spreadsheets pad cells."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def check_spellings(names: set[str], kind: str, where: Path) -> None:
-    seen: dict[str, str] = {}
-    for name in sorted(names):
-        if (other := seen.setdefault(name.casefold(), name)) != name:
-            raise SemAlignError(f"{where} has {kind} '{other}' and '{name}'. Spell them alike, or rename one.")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # among more, a few accents are too little to go by
+_HEADER_WITHIN = 50  # rows
+_ROLES = ("path", "label", "domain")
+_HEADERS = {  # without spaces and case; for the path, the better names first
+    "path": "path filepath imagepath imgpath relativepath fullpath filename imagefile imagefilename imagename imgname "
+    "fname file image img picture photo paths files filenames images imageid name id",
+    "label": "label labels labelname labelid class classes classname classlabel classid category categoryname "
+    "categoryid target y gt groundtruth annotation tag species breed diagnosis",
+    "domain": "domain domains domainname domainid site siteid source hospital center centre camera scanner device "
+    "location environment env style",
+    "part": "split set subset partition part phase usage dataset",
+}
 
 
-def read_label_table(path: Path) -> list[Entry]:
-    text = read_text(path, limits.LIST_BYTES)
-    header_line = text.lstrip().partition("\n")[0]
-    reader = csv.reader(
-        io.StringIO(text), delimiter=max(",;\t|", key=header_line.count), skipinitialspace=True, strict=True
-    )
-    try:
-        rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
-    except csv.Error as error:
-        raise SemAlignError(f"{path}, line {reader.line_num}, is not valid CSV: {error}.") from None
-    header = [clean_name(cell).lower() for cell in rows[0][1]] if rows else []
-    if header.count("path") != 1 or header.count("label") != 1 or header.count("domain") > 1:
-        raise SemAlignError(
-            f"The first row of {path} must name the columns path, label and, if wanted, domain, once each. "
-            f"It is {header_line[:80]!r}."
-        )
+def read_label_table(path: Path, column_names: Sequence[str] = (), *, literal: bool = False) -> list[Entry]:
+    """`column_names` are those of the path, the label and the domain; without them, the usual ones are sought."""
+    columns, header, rows = _find_table(path, column_names)
+    cells = {role: [row[at] if at < len(row) else "" for _, row in rows] for role, at in columns.items()}
+    labels = _as_names(cells["label"], literal)
+    domains = _as_names(cells.get("domain", [ONE_DOMAIN] * len(rows)), literal)
+    parts = list(map(part_named, cells["part"])) if "part" in cells else [None] * len(rows)
+
     entries: dict[str, Entry] = {}
-    for line, row in rows[1:]:
-        where = f"{path}, line {line}"
+    for (line, row), *values in zip(rows, map(clean_path, cells["path"]), labels, domains, parts, strict=True):
+        entry, where = Entry._make(values), f"{path}, line {line}"
+        if row == header:  # tables that were joined end to end
+            continue
         if any(cell.strip() for cell in row[len(header) :]):
             raise SemAlignError(f"{where} has more cells than the header. Put quotes around text with a comma.")
-        cells = dict(zip(header, row, strict=False))
-        domain = clean_name(cells.get("domain", "")) if "domain" in header else ONE_DOMAIN
-        entry = Entry(clean_path(cells.get("path", "")), clean_name(cells.get("label", "")), domain)
         if not entry.path or not entry.domain:
             raise SemAlignError(f"{where} has no {'domain' if entry.path else 'path'}. Fill it in, or delete the row.")
-        if any(unicodedata.category(char) == "Cc" for char in "".join(entry)):
-            raise SemAlignError(f"{where} has a control character, in {tuple(entry)}. Remove it.")
-        if entry.class_name in _MISSING:
-            raise SemAlignError(f"{where}: is '{entry.class_name}' a class? Leave an unlabeled image's label blank.")
+        if re.search(r"[\x00-\x1f\x7f-\x9f]", "".join(entry[:3])):
+            raise SemAlignError(f"{where} has a control character, in {entry[:3]}. Remove it.")
+        if "part" in cells and not entry.part and entry.class_name:
+            raise SemAlignError(f"{where} is in no part. Write train, val or test under '{header[columns['part']]}'.")
         if entries.setdefault(entry.path, entry) != entry:
-            raise SemAlignError(f"{where} lists {entry.path} again, with another label or domain. Keep one row.")
+            raise SemAlignError(
+                f"{where} lists {entry.path} again, with another label or domain. An image takes one: keep one row."
+            )
     if not entries:
         raise SemAlignError(f"{path} has no rows below its header. List the images there.")
     return list(entries.values())
+
+
+def _find_table(path: Path, column_names: Sequence[str]) -> tuple[dict[str, int], list[str], list[Row]]:
+    """The place of each column, the header, and the rows below it. Titles above it are passed over."""
+    first_row = None
+    for rows in _readings(path):
+        for _, header in itertools.islice(rows, _HEADER_WITHIN):
+            first_row = first_row or header
+            places = _named_places(header, column_names) if column_names else _usual_places(header)
+            if places["path"] and places["label"]:
+                below = list(rows)
+                return _choose_columns(places, header, below, path), header, below
+    raise SemAlignError(
+        f"A row of {path} must name the columns {some(column_names or _ROLES)}; the first is "
+        f"{','.join(first_row or [])[:80]!r}.\nAdd such a row, or name yours in DATASET.COLUMNS."
+    )
+
+
+def _readings(path: Path) -> Iterator[Iterator[Row]]:
+    """Each sheet of a workbook, or a text under each separator: the right one has the header."""
+    content = read_bytes(path, limits.LIST_BYTES)
+    if path.suffix.lower() in _WORKBOOKS:
+        try:
+            workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
+            for name in workbook.sheet_names:
+                rows = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                yield _filled((line, list(map(_cell_text, row))) for line, row in enumerate(rows, start=1))
+        except CalamineError as error:
+            raise SemAlignError(f"{path} is not a workbook that opens: {first_line(error)}. Save it again.") from None
+        return
+    text = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
+    if text is None:
+        raise SemAlignError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    for separator in sorted(",;\t|", key=str(text)[:10_000].count, reverse=True):
+        yield _filled(_csv_rows(str(text), separator, path))
+
+
+def _csv_rows(text: str, separator: str, path: Path) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for row in reader:
+            yield reader.line_num, row
+    except csv.Error as error:
+        raise SemAlignError(f"{path}, line {reader.line_num}, is not valid CSV: {error}.") from None
+
+
+def _filled(rows: Iterator[Row]) -> Iterator[Row]:
+    return (row for row in rows if any(cell.strip() for cell in row[1]))
+
+
+def _cell_text(cell: object) -> str:
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
+
+
+def _named_places(header: list[str], column_names: Sequence[str]) -> dict[str, list[int]]:
+    names = [clean_name(cell).casefold() for cell in header]
+    places = {
+        role: [at for at, name in enumerate(names) if name == clean_name(wanted).casefold()]
+        for role, wanted in zip(_ROLES, column_names, strict=False)
+    }
+    lacks_its_domain = places.get("domain") == [] and column_names[2] != "domain"
+    return {"path": [], "label": []} if lacks_its_domain else places
+
+
+def _usual_places(header: list[str]) -> dict[str, list[int]]:
+    names = ["".join(words_of(cell)) for cell in header]
+    places = {
+        role: [at for usual in usuals.split() for at, name in enumerate(names) if name == usual]
+        for role, usuals in _HEADERS.items()
+    }
+    for role in ("path", "domain"):
+        if places[role] and (role == "path" or names[places[role][0]] == role):
+            places[role] = [at for at in places[role] if names[at] == names[places[role][0]]]
+    return places
+
+
+def _choose_columns(places: dict[str, list[int]], header: list[str], rows: list[Row], path: Path) -> dict[str, int]:
+    def column(at: int) -> list[str]:
+        return [row[at].strip() if at < len(row) else "" for _, row in rows]
+
+    def says_the_same(first: int, other: int) -> bool:
+        return (
+            len(set(zip(column(first), column(other), strict=True))) == len({*column(first)}) == len({*column(other)})
+        )
+
+    if len(labels := places["label"]) > 1 and header[labels[0]].strip().casefold() == "label":
+        places["label"] = [labels[0], *(at for at in labels[1:] if not says_the_same(labels[0], at))]
+    places["part"] = [at for at in places.get("part", []) if len(set(map(part_named, {*column(at)})) - {None}) > 1]
+    for role, found in places.items():
+        if len(found) > 1:
+            example = [header[places[each][0]].strip() for each in _ROLES if places.get(each)]
+            raise SemAlignError(
+                f"In {path}, {' or '.join(repr(header[at].strip()) for at in found)} could be the {role}.\n"
+                f'Name the columns of the path, the label and the domain, as in DATASET.COLUMNS "{example}".'
+            )
+    return {role: found[0] for role, found in places.items() if found}
+
+
+def _as_names(cells: list[str], literal: bool) -> list[str]:
+    """A column of whole numbers with a gap in it is saved as 1.0, which is the class 1."""
+    names = {cell: clean_name(cell) for cell in set(cells)}
+    if not literal and not any(re.fullmatch(r"-?\d+[.,]\d*[1-9]\d*", name) for name in names.values()):
+        names = {cell: re.sub(r"^(-?\d+)[.,]0+$", r"\1", name) for cell, name in names.items()}
+    return [names[cell] for cell in cells]
+
+
+def as_on_disk(root: Path, path: str) -> str:
+    """An accent can be one character or two, and a table need not agree with the disk."""
+    if path.isascii():
+        return path
+    spellings = [path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)]
+    return next((spelling for spelling in spellings if (root / spelling).exists()), path)

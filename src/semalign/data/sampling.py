@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class DomainSampler(Generic[T]):
@@ -15,15 +16,15 @@ class DomainSampler(Generic[T]):
     """
 
     def __init__(self, domains: Sequence[Sequence[T]], share: int) -> None:
-        self._domains = domains
+        self.domains = domains
         self.share = share
 
     def __len__(self) -> int:
         """Steps in a pass: until a domain has less than its share left."""
-        return min((len(domain) // self.share for domain in self._domains if len(domain) >= self.share), default=1)
+        return min((len(domain) // self.share for domain in self.domains if len(domain) >= self.share), default=1)
 
     def one_pass(self, rng: random.Random) -> Iterator[list[T]]:
-        remaining = [list(domain) for domain in self._domains]
+        remaining = [list(domain) for domain in self.domains]
         for _ in range(len(self)):
             yield [entry for domain in remaining for entry in self._take(domain, rng)]
 
@@ -39,3 +40,15 @@ class DomainSampler(Generic[T]):
         for position in sorted(positions, reverse=True):
             del remaining[position]
         return taken
+
+
+def balanced_steps(classes: Sequence[Sequence[T]], share: int, rng: random.Random) -> Iterator[list[T]]:
+    """Steps without end of `share` entries, in which the classes take turns whatever their sizes."""
+
+    def shuffled_again_and_again(entries: Sequence[U]) -> Iterator[U]:
+        while True:
+            yield from rng.sample(entries, len(entries))
+
+    turns = shuffled_again_and_again([shuffled_again_and_again(entries) for entries in classes])
+    while True:
+        yield [next(next(turns)) for _ in range(share)]

@@ -4,7 +4,7 @@ import hashlib
 import os
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,8 +84,11 @@ def store_split(path: Path, split: Split) -> None:
     logger.info(f"Generated the split {path}")
 
 
-def read_split(path: Path, pool: Sequence[Item], targets: Sequence[str]) -> Split:
-    """A split file, held against the sources' training images so that nothing else can enter by it."""
+def read_split(path: Path, pool: Sequence[Item], targets: Sequence[str], disputed: Collection[str] = ()) -> Split:
+    """A split file, held against the sources' training images so that nothing else can enter by it.
+
+    The `disputed` paths have lost their labels, whatever the file says.
+    """
     content = read_json(path, limits.LIST_BYTES)
     check_format("split", content.get("format", 1), path)  # upstream's files carry no number
     known = {item.path: item for item in pool}
@@ -101,7 +104,7 @@ def read_split(path: Path, pool: Sequence[Item], targets: Sequence[str]) -> Spli
         if item is None:
             fault = "a target image" if row[2] in targets else f"not a training image of {', '.join(sorted(sources))}"
             raise SemAlignError(f"{path} lists {image}, which is {fault}. {cure}")
-        if (str(row[1]), row[2]) != (str(item.label), item.domain):
+        if row[2] != item.domain or (str(row[1]) != str(item.label) and item.path not in disputed):
             raise SemAlignError(f"{path} has {row}, but that image is label {item.label} of {item.domain}. {cure}")
         return item
 

@@ -1,16 +1,15 @@
 """Pixels by item, on the training device."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 from yacs.config import CfgNode
 
-from semalign.data.cache import ImageFiles, open_rows
-from semalign.data.dataset import Item
-from semalign.data.images import Fit, Pixels
+from semalign.data.cache import Findings, ImageFiles, open_rows
+from semalign.data.dataset import Dataset, Item
+from semalign.data.preprocessing import Pixels, Preprocessing
 
 _GPU_SHARE = 0.25  # of the free memory, that the pixels may take
 
@@ -18,18 +17,20 @@ _GPU_SHARE = 0.25  # of the free memory, that the pixels may take
 class ImageStore:
     """One cache file for each domain, so that runs with other targets and seeds share them."""
 
-    def __init__(self, folder: Path, items: Sequence[Item], fit: Fit, cfg: CfgNode, device: torch.device) -> None:
-        self.unreadable: dict[str, str] = {}
+    def __init__(
+        self, dataset: Dataset, items: Sequence[Item], preprocessing: Preprocessing, cfg: CfgNode, device: torch.device
+    ) -> None:
+        self.findings = Findings()
         self._device = device
         self._shards: list[Pixels | ImageFiles] = []
         self._places: dict[str, tuple[int, int]] = {}
         self._resident: Tensor | None = None
         for shard, domain in enumerate(sorted({item.domain for item in items})):
             paths = sorted({item.path for item in items if item.domain == domain})
-            files = ImageFiles(folder, paths, cfg.INPUT.SIZE, fit, cfg.DATALOADER.NUM_WORKERS)
-            rows, unreadable = open_rows(files, cfg.DATASET.CACHE)
+            files = ImageFiles(dataset, paths, preprocessing, cfg.DATALOADER.NUM_WORKERS)
+            rows, findings = open_rows(files, cfg.DATASET.CACHE)
             self._shards.append(rows)
-            self.unreadable |= unreadable
+            self.findings |= findings
             self._places |= {path: (shard, row) for row, path in enumerate(paths)}
         self._starts = np.cumsum([0, *(shard.shape[0] for shard in self._shards)])
 

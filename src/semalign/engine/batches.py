@@ -10,8 +10,8 @@ from yacs.config import CfgNode
 
 from semalign.augment.views import draw_view
 from semalign.data.dataset import Dataset, Item
-from semalign.data.label_table import ONE_DOMAIN
-from semalign.data.sampling import DomainSampler
+from semalign.data.names import ONE_DOMAIN
+from semalign.data.sampling import DomainSampler, balanced_steps
 from semalign.data.store import ImageStore
 from semalign.engine.runtime import stream_seed
 from semalign.errors import SemAlignError, some
@@ -31,7 +31,9 @@ class Batches:
             logger.info("There are no unlabeled images, so the labeled ones serve as those too.")
         if cfg.DATASET.ALL_AS_UNLABELED or not unlabeled:
             unlabeled = unlabeled + labeled
-        pooled = _must_pool(dataset.sources, labeled, unlabeled) or cfg.DATALOADER.TRAIN_X.SAMPLER == "RandomSampler"
+        pooled = cfg.DATALOADER.TRAIN_X.SAMPLER == "RandomSampler" or _must_pool(dataset.sources, labeled, unlabeled)
+        # Without unlabeled images of their own, that stream has labels to balance by, too.
+        self._balanced = {"labeled", *([] if dataset.split.unlabeled else ["unlabeled"])}
         # With one source, upstream cuts each batch in two.
         self._groups = 1 if pooled else max(2, len(dataset.sources))
         self._scale = _POOLED_SCALE if pooled else self._groups
@@ -55,13 +57,13 @@ class Batches:
 
     def __len__(self) -> int:
         steps = {"train_x": len(self.labeled), "train_u": len(self.unlabeled)}
-        return steps.get(self._cfg.TRAIN.COUNT_ITER, min(steps.values()))
+        return self._cfg.TRAIN.EPOCH_STEPS or steps.get(self._cfg.TRAIN.COUNT_ITER, min(steps.values()))
 
     def of_epoch(self, epoch: int, method: Method) -> Iterator[tuple[Batch, Tensor]]:
         """Batches without end, each with its unlabeled images' true labels, which are for the statistics alone."""
         cfg = self._cfg
-        labeled = self.labeled.endless(random.Random(stream_seed(cfg.SEED, epoch, "labeled")))
-        unlabeled = self.unlabeled.endless(random.Random(stream_seed(cfg.SEED, epoch, "unlabeled")))
+        labeled = self._stream(self.labeled, "labeled", epoch)
+        unlabeled = self._stream(self.unlabeled, "unlabeled", epoch)
         rngs = {
             name: np.random.default_rng(stream_seed(cfg.SEED, epoch, name)) for name in ("weak", "strong", "method")
         }
@@ -82,6 +84,13 @@ class Batches:
         for items in self.labeled.one_pass(random.Random(stream_seed(self._cfg.SEED, epoch, "labeled pass"))):
             yield self._batch(items, {"plain": self._store.load(items)})
 
+    def _stream(self, sampler: DomainSampler[Item], name: str, epoch: int) -> Iterator[list[Item]]:
+        rng = random.Random(stream_seed(self._cfg.SEED, epoch, name))
+        if not (self._cfg.DATALOADER.TRAIN_X.BALANCED and name in self._balanced):
+            return sampler.endless(rng)
+        streams = [balanced_steps(_by_class(domain), sampler.share, rng) for domain in sampler.domains]
+        return ([item for share in shares for item in share] for shares in zip(*streams, strict=True))
+
     def _split(self, items: list[Item]) -> list[list[Item]]:
         share = len(items) // self._groups
         return [items[group * share : (group + 1) * share] for group in range(self._groups)]
@@ -93,6 +102,13 @@ class Batches:
     def _batch(self, labeled: list[Item], views: dict[str, Tensor]) -> Batch:
         grouped = {name: view.unflatten(0, (self._groups, -1)) for name, view in views.items()}
         return Batch(self._labels(labeled), self._scale, **grouped)
+
+
+def _by_class(items: Sequence[Item]) -> list[list[Item]]:
+    classes: dict[int, list[Item]] = {}
+    for item in items:
+        classes.setdefault(item.label, []).append(item)
+    return list(classes.values())
 
 
 def _must_pool(sources: Sequence[str], labeled: list[Item], unlabeled: list[Item]) -> bool:

@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
+from semalign.engine import format1
+from semalign.engine.run_folder import RunFolder
 from semalign.errors import SemAlignError, some
 from semalign.files import FORMATS, atomic_file, check_format
 from semalign.models.classifier import Classifier
+from semalign.models.weights import load_archive
 
 
 def checkpoint_path(folder: Path, epoch: int | None = None) -> Path:
@@ -33,7 +36,7 @@ def read_checkpoint(folder: Path, epoch: int | None = None) -> dict[str, Any]:
     if not path.is_file():
         raise SemAlignError(f"There is no checkpoint in {folder}. Name a run folder that has finished an epoch.")
     try:
-        content = dict(torch.load(path, map_location="cpu", weights_only=True))
+        content = dict(load_archive(path))
     except Exception:  # a damaged archive can raise anything
         raise SemAlignError(f"{path} is damaged, or holds code, which is never loaded. Get a fresh copy.") from None
     check_format("checkpoint", content.get("format"), path)
@@ -45,6 +48,13 @@ def read_checkpoint(folder: Path, epoch: int | None = None) -> dict[str, Any]:
     return content
 
 
+def restore_classifier(checkpoint: dict[str, Any], folder: Path) -> Classifier:
+    description, run = checkpoint["model"], RunFolder(folder)
+    if checkpoint["format"] == 1 and run.record.exists():
+        fit = format1.implied_settings(run.read_record()["identity"])["INPUT.FIT"]
+        description = description | {"preprocessing": {"fit": fit}}
+    return Classifier.restore(description, checkpoint["weights"])
+
+
 def load_classifier(folder: Path, epoch: int | None = None) -> Classifier:
-    content = read_checkpoint(folder, epoch)
-    return Classifier.restore(content["model"], content["weights"])
+    return restore_classifier(read_checkpoint(folder, epoch), folder)

@@ -1,25 +1,51 @@
 """A dataset's images, decoded and checked before anything trains on them."""
 
+from dataclasses import replace
+
 import torch
 from yacs.config import CfgNode
 
 from semalign.data.dataset import Dataset
+from semalign.data.preprocessing import Preprocessing
 from semalign.data.store import ImageStore
-from semalign.errors import SemAlignError
+from semalign.errors import SemAlignError, some
 from semalign.log import logger
 
 
 class DatasetPixels:
     """The stores of training and of evaluation images. The target is only ever in the second."""
 
-    def __init__(self, dataset: Dataset, cfg: CfgNode, device: torch.device, *, for_training: bool = True) -> None:
-        self.train = ImageStore(dataset.image_dir, dataset.train if for_training else [], "stretch", cfg, device)
-        self.evaluation = ImageStore(dataset.image_dir, dataset.val + dataset.test, "crop", cfg, device)
-        unreadable = self.train.unreadable | self.evaluation.unreadable
-        listing = "; ".join(f"{path} ({reason})" for path, reason in sorted(unreadable.items()))
-        message = f"Cannot read {len(unreadable)} of the images in {dataset.image_dir}: {listing}."
+    def __init__(
+        self,
+        dataset: Dataset,
+        preprocessing: Preprocessing,
+        cfg: CfgNode,
+        device: torch.device,
+        *,
+        for_training: bool = True,
+    ) -> None:
+        whole = replace(preprocessing, fit="whole")
+        self.train = ImageStore(dataset, dataset.train if for_training else [], whole, cfg, device)
+        self.evaluation = ImageStore(dataset, dataset.val + dataset.test, preprocessing, cfg, device)
+        findings = self.train.findings | self.evaluation.findings
+        unreadable = findings.unreadable
+        message = f"Cannot read {len(unreadable):,} of the images in {dataset.image_dir}: {_examples(unreadable)}."
         if unreadable and not cfg.DATASET.SKIP_UNREADABLE:
-            raise SemAlignError(f"{message}\nRepair them, or leave them out with DATASET.SKIP_UNREADABLE True.")
+            raise SemAlignError(
+                f"{message}\n`semalign check` lists all. Repair them, or add DATASET.SKIP_UNREADABLE True."
+            )
+        self.dataset = dataset.without(unreadable)
+        if emptied := {item.domain for item in dataset.test} - {item.domain for item in self.dataset.test}:
+            raise SemAlignError(f"{message}\nThat leaves no image of {some(sorted(emptied))} to test on. Repair them.")
         if unreadable:
             logger.warning(f"{message} They are left out.")
-        self.dataset = dataset.without(unreadable)
+        self.far_outside = sorted(findings.far_outside)
+        if self.far_outside:
+            logger.warning(
+                f"Images far outside the model's range, which it sees as dark or clipped: {len(self.far_outside):,}. "
+                f"{_examples(findings.far_outside)}."
+            )
+
+
+def _examples(reasons: dict[str, str]) -> str:
+    return some(f"{path} ({reason})" for path, reason in sorted(reasons.items()))

@@ -5,8 +5,7 @@ import statistics
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from semalign.engine.evaluation import Scores
-from semalign.engine.identity import departures
+from semalign.engine.identity import method_files
 from semalign.engine.runtime import device_name
 from semalign.files import FORMATS, traceable
 from semalign.models.prototypes import reads_text
@@ -16,26 +15,22 @@ if TYPE_CHECKING:
     from semalign.engine.training import Training
 
 
-def describe_result(
-    run: "Training", scores: Scores | None, val_scores: Scores | None, evaluated_on: str
-) -> dict[str, Any]:
+def describe_run(run: "Training") -> dict[str, Any]:
+    """The part of a result that scoring again leaves as it is."""
     cfg, dataset, settings = run.cfg, run.dataset, run.method.settings
     split = dataset.split
     return {
         "format": FORMATS["result"],
-        "trainer": cfg.TRAINER.NAME,
-        "label": cfg.LABEL or run.method.title,
+        "trainer": type(run.method).__name__,
+        "label": cfg.LABEL or run.title,
         "engine": run.engine,
         "dataset": cfg.DATASET.NAME,
         "sources": dataset.sources,
         "targets": dataset.targets,
         "num_labeled": cfg.DATASET.NUM_LABELED if cfg.DATASET.NUM_LABELED >= 0 else len(split.labeled),
+        "all_labels": cfg.DATASET.NUM_LABELED < 0 and not dataset.is_benchmark,
         "seed": cfg.SEED,
-        "accuracy": scores.accuracy if scores else None,
-        "evaluated_on": evaluated_on,
-        "val_accuracy": val_scores.accuracy if val_scores else None,
         "classes": dataset.class_names,
-        "per_class_accuracy": scores.per_class(dataset.class_names) if scores else {},
         "steps": len(run.step_seconds),
         "seconds_per_step": statistics.median(run.step_seconds),
         "split": {
@@ -44,15 +39,35 @@ def describe_result(
             "labeled": len(split.labeled),
             "unlabeled": len(split.unlabeled),
         },
-        "skipped": dataset.skipped,
         "backbone": cfg.MODEL.BACKBONE.NAME,
         "weights": traceable(weights_name(cfg)),
         "text_encoder": traceable(settings.TEXT_ENCODER) if reads_text(settings) else None,
+        "method_files": method_files(cfg),
         "precision": cfg.TRAIN.PRECISION,
         "compiled": cfg.TRAIN.COMPILE,
-        "departures": departures(cfg),
+        "departures": run.departures,
         "device": device_name(run.device),
         "versions": {"python": platform.python_version()}
         | {name: version(name) for name in ("semalign", "torch", "timm", "numpy", "pillow")},
         "history": run.history,
     }
+
+
+def describe_images(run: "Training") -> dict[str, Any]:
+    """What became of the files that are not plainly trained on or scored."""
+    dataset, copies = run.dataset, run.dataset.copies
+    described = {
+        "skipped": [item.path for item in dataset.skipped],
+        "passed_over": len(dataset.passed_over),
+        "far_outside": run.pixels.far_outside,
+        "copies": {
+            "of_target": len(copies.of_target),
+            "of_held_out": len(copies.of_held_out),
+            "two_labels": len(copies.two_labels),
+            "not_scored": len(copies.trained_on),
+        },
+    }
+    # A run of format 1 goes by its root, as the finished ones beside it do.
+    if dataset.content and not (run.earlier and run.earlier.is_format_1):
+        described["folder"] = {"name": dataset.image_dir.resolve().name, "sha256": dataset.content}
+    return described

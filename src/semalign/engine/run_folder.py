@@ -20,24 +20,17 @@ class RunFolder:
         self.record = self.path / "run.json"
         self.config = self.path / "config.yaml"
         self.split = self.path / "split.json"
+        self.manifest = self.path / "images.json"
         self.log = self.path / "log.txt"
         self.result = self.path / "result.json"
+        self.confirmation = self.path / "scored_on.json"
 
-    def stored_identity(self) -> Settings | None:
+    def read_record(self) -> dict[str, Any]:
         if not self.record.exists():
-            return None
+            raise SemAlignError(f"{self.path} is not a run folder. Name the --output-dir of a run.")
         record = read_json(self.record, limits.RESULT_BYTES)
         check_format("run folder", record.get("format"), self.record)
-        return record["identity"]
-
-    def check_same_run(self, identity: Settings) -> None:
-        from semalign.engine.identity import identity_changes  # it brings torch, which `report` does without
-
-        stored = self.stored_identity()
-        if stored and (changes := identity_changes(stored, identity)):
-            raise SemAlignError(
-                f"{self.path} holds a run with other settings: {'; '.join(changes)}.\nChoose another --output-dir."
-            )
+        return record
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -59,24 +52,30 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, identity: Settings, settings: Settings) -> None:
-        self.check_same_run(identity)
-        if not self.record.exists():
-            if strangers := [
-                path for path in (self.config, self.split, self.result, self.path / "checkpoint.pt") if path.exists()
-            ]:
+    def claim(self, identity: Settings, *, names_its_sources: bool) -> None:
+        """Make it a new run's folder."""
+        for path in (self.config, self.split, self.manifest, self.result, self.path / "checkpoint.pt"):
+            if path.exists():
                 raise SemAlignError(
-                    f"{strangers[0]} is not from a SemAlign run, and would be lost. Choose another --output-dir."
+                    f"{path} is not from a SemAlign run, and would be lost. Choose another --output-dir."
                 )
-            write_json(self.record, {"format": FORMATS["run folder"], "identity": identity})
+        record = {"format": FORMATS["run folder"], "identity": identity, "names_its_sources": names_its_sources}
+        write_json(self.record, record)
+
+    def write_settings(self, settings: Settings) -> None:
         plain = {key: list(value) if isinstance(value, tuple) else value for key, value in settings.items()}
         write_text(self.config, yaml.safe_dump(nest(plain), default_flow_style=None, allow_unicode=True))
 
-    def settings(self) -> Settings:
-        if self.stored_identity() is None:
-            raise SemAlignError(f"{self.path} is not a run folder. Name the --output-dir of a run.")
+    def read_settings(self) -> Settings:
         stored = flatten(read_yaml(self.config))
         return {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+
+    def scored_on(self) -> dict[str, Any] | None:
+        """What the result was scored on. One that does not say so has it beside it, once that has been confirmed."""
+        if not self.result.exists():
+            return None
+        named = read_result(self.result).get("scored_on")
+        return named or (read_json(self.confirmation, limits.RESULT_BYTES) if self.confirmation.exists() else None)
 
 
 def read_result(path: Path) -> dict[str, Any]:

@@ -3,11 +3,12 @@
 import ctypes
 import platform
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
-from yacs.config import CfgNode
 
 from semalign.errors import SemAlignError
 
@@ -27,13 +28,17 @@ def device_name(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads"
 
 
-def prepare_device(device: torch.device, cfg: CfgNode) -> None:
+def check_precision(device: torch.device, precision: str) -> None:
+    if device.type == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported():
+        raise SemAlignError(f"{device_name(device)} has no bf16. Use TRAIN.PRECISION fp16 or fp32.")
+    if device.type != "cuda" and precision == "fp16":
+        raise SemAlignError("TRAIN.PRECISION fp16 needs a GPU. Use fp32 or bf16.")
+
+
+def prepare_device(device: torch.device) -> None:
+    """Only once the images are decoded: the memory that large ones took must go back to the system."""
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
-        if cfg.TRAIN.PRECISION == "bf16" and not torch.cuda.is_bf16_supported():
-            raise SemAlignError(f"{device_name(device)} has no bf16. Use TRAIN.PRECISION fp16 or fp32.")
-    elif cfg.TRAIN.PRECISION == "fp16":
-        raise SemAlignError("TRAIN.PRECISION fp16 needs a GPU. Use fp32 or bf16.")
     elif platform.libc_ver()[0] == "glibc":
         # Keep freed memory: otherwise every large tensor is mapped, zeroed and unmapped again each step.
         libc = ctypes.CDLL(None)
@@ -54,3 +59,16 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+@contextmanager
+def callers_state_kept() -> Iterator[None]:
+    """A run seeds the global generators and tunes cuDNN. The program that called it gets its own back."""
+    python_state, numpy_state, tunes = random.getstate(), np.random.get_state(), torch.backends.cudnn.benchmark
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            torch.backends.cudnn.benchmark = tunes

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,50 +11,75 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from semalign.config.tree import Settings, flatten
+from semalign.config.load import refuse_unheeded
+from semalign.config.tree import Settings
+from semalign.data.cache import training_range
 from semalign.data.dataset import Dataset, Item
+from semalign.data.preprocessing import Preprocessing
 from semalign.data.splits import write_split
+from semalign.data.store import ImageStore
 from semalign.engine import runtime
 from semalign.engine.batches import Batches
 from semalign.engine.checkpoint import checkpoint_path, read_checkpoint, write_checkpoint
-from semalign.engine.evaluation import Scores, reported_images, score
-from semalign.engine.identity import data_identity, departures, resolved, settings_identity
+from semalign.engine.choices import decided, own_choices
+from semalign.engine.earlier_run import TRAINING_IMAGES, EarlierRun
+from semalign.engine.evaluation import Scores, find_caveats, only_prediction, reported_images, score, scored_on
+from semalign.engine.identity import departures, located, resolved, settings_identity
+from semalign.engine.manifest import training_digest, write_manifest
 from semalign.engine.meter import EpochMeter
 from semalign.engine.optimization import Optimizers, learning_rate
 from semalign.engine.pixels import DatasetPixels
 from semalign.engine.progress import Progress
-from semalign.engine.result import describe_result
+from semalign.engine.result import describe_images, describe_run
 from semalign.engine.run_folder import RunFolder, read_result
 from semalign.errors import SemAlignError, some
 from semalign.files import write_json
 from semalign.log import logger, transcript
 from semalign.methods import find_method
+from semalign.methods.lookup import title_of
 from semalign.models.classifier import Classifier
 from semalign.models.weights import build_backbone
 
 _FEW_STEPS = 100
+_PROBED_IMAGES = 256
+_FIGURES = ("accuracy", "val_accuracy", "per_class_accuracy")
+
+
+def check_settings(cfg: CfgNode) -> None:
+    """The checks that need no images. A run that has been begun keeps the settings that it was begun with."""
+    earlier = EarlierRun.behind(cfg.OUTPUT_DIR, cfg.RESUME)
+    if earlier is None:
+        refuse_unheeded(cfg)
+    elif earlier.folder.config.exists():
+        earlier.check_settings(cfg)
 
 
 class Training:
     """Building one makes every check that can be made, and writes nothing into the run folder."""
 
     def __init__(self, cfg: CfgNode, dataset: Dataset, engine: str) -> None:
-        self.cfg = cfg = resolved(cfg)
         self.engine = engine
         self.folder = RunFolder(cfg.OUTPUT_DIR)
+        self.earlier = EarlierRun.behind(cfg.OUTPUT_DIR, cfg.RESUME)
+        if self.earlier:
+            dataset = self.earlier.find_images(dataset, cfg)
+        self._scored_on = scored_on(dataset, cfg)
         self.device = runtime.choose_device(cfg.USE_CUDA)
-        runtime.prepare_device(self.device, cfg)
+        cfg = resolved(cfg)
+        runtime.check_precision(self.device, cfg.TRAIN.PRECISION)
 
         runtime.seed_globals(cfg.SEED)
         self.method = find_method(cfg.TRAINER.NAME)(build_backbone(cfg), dataset.class_names, cfg).to(self.device)
+        self.title = title_of(self.method, cfg.TRAINER.NAME)
+        if not self.earlier:
+            self.method.check_start()
         self.method.backbone.accelerate(cfg.TRAIN.PRECISION, cfg.TRAIN.COMPILE)
         self.optimizers = Optimizers(self.method, cfg)
         self.method.backpropagate = self.optimizers.backpropagate
 
-        self.pixels = DatasetPixels(dataset, cfg, self.device)
-        self.pixels.train.keep_on_gpu()
-        self.dataset = self.pixels.dataset
-        self.batches = Batches(self.dataset, self.pixels.train, cfg, self.device)
+        self._read_images(cfg, dataset)
+        runtime.prepare_device(self.device)
+        self.batches = Batches(self.dataset, self.pixels.train, self.cfg, self.device)
         scheduled: int = len(self.batches) * cfg.OPTIM.MAX_EPOCH
         self.total_steps = min(scheduled, cfg.TRAIN.MAX_STEPS or scheduled)
         self.epochs = math.ceil(self.total_steps / len(self.batches))
@@ -61,20 +87,30 @@ class Training:
         self.step_seconds: list[float] = []
         self._introduce()
 
+    def _read_images(self, cfg: CfgNode, dataset: Dataset) -> None:
+        """Decode them, and decide the settings that follow from them."""
+        choices: Settings = {"INPUT.VALUE_RANGE": training_range(dataset, use_cache=bool(cfg.DATASET.CACHE))}
+        cfg = decided(cfg, choices | ({"DATASET.LAYOUT": dataset.layout} if dataset.layout else {}))
+        preprocessing = Preprocessing(cfg.INPUT.SIZE, cfg.INPUT.FIT, cfg.INPUT.VALUE_RANGE)
+        self.pixels = DatasetPixels(dataset, preprocessing, cfg, self.device)
+        self.pixels.train.keep_on_gpu()
+        self.dataset = self.pixels.dataset
+        own = own_choices(self.dataset, cfg)
+        self.cfg = decided(cfg, own)
+        choices |= own if cfg.DATASET.PROTOCOL == "own" else {}
+        self.departures = departures(self.cfg, choices | (self.earlier.implied if self.earlier else {}))
+
     @property
     def classifier(self) -> Classifier:
-        return Classifier(self.method.backbone, self.method.head.readout(), self.dataset.class_names)
+        images, readout = self.cfg.INPUT, self.method.head.readout()
+        return Classifier(self.method.backbone, readout, self.dataset.class_names, images.FIT, images.VALUE_RANGE)
 
     @contextmanager
     def opened(self, *, write_log: bool = True) -> Iterator[None]:
         """Take the run folder, and carry on from its checkpoint if it has one."""
-        identity = settings_identity(self.cfg) | data_identity(self.dataset)
-        found: Settings = {"DATASET.ROOT": str(Path(self.cfg.DATASET.ROOT).expanduser().absolute())}
-        found |= {"DATASET.SOURCE_DOMAINS": self.dataset.sources} if self.dataset.targets else {}
-        checkpoint = self._read_other_checkpoint(identity)
+        checkpoint = self._read_other_checkpoint()
         with transcript() as log, self.folder.locked(), ExitStack() as stack:
-            self.folder.begin(identity, flatten(self.cfg) | found)
-            write_split(self.folder.split, self.dataset.split)
+            self._record()
             if write_log:
                 stack.enter_context(log.appending_to(self.folder.log))
             if checkpoint_path(self.folder.path).exists():
@@ -126,53 +162,104 @@ class Training:
         write_checkpoint([*kept, checkpoint_path(self.folder.path)], classifier, state)
 
     def finish(self, show: Callable[[Scores], object]) -> None:
-        """Evaluate the last model, have the host show its scores, and write the result."""
-        if self.folder.result.exists():
-            accuracy = read_result(self.folder.result)["accuracy"]
-            logger.info(
-                "This run is already complete." + (f"\n* accuracy: {accuracy:.1f}%" if accuracy is not None else "")
-            )
+        """Evaluate the last model, have the host show its scores, and write the result, unless that still stands."""
+        before = read_result(self.folder.result) if self.folder.result.exists() else {}
+        was_scored_on = self.folder.scored_on()
+        if was_scored_on == self._scored_on:
+            _say_complete(before)
             return
-        logger.info("Finish training")
+        logger.info(
+            "The images to score have changed, so the result is computed again." if was_scored_on else "Finish training"
+        )
         if self.cfg.TEST.NO_TEST:
             return
-        items, name = reported_images(self.dataset, self.cfg)
-        val_scores = self._score(self.dataset.val)
-        scores = val_scores if items is self.dataset.val else self._score(items)
-        logger.info(f"Evaluate on {name}")
+        scores, figures = self._evaluate()
+        if before and not was_scored_on and all(before[key] == figures[key] for key in _FIGURES):
+            write_json(self.folder.confirmation, self._scored_on)
+            _say_complete(before)
+            return
         if scores:
             show(scores)
-        result = describe_result(self, scores, val_scores, name)
-        self._progress.plot("test", {key: result[key] for key in ("accuracy", "val_accuracy")})
-        write_json(self.folder.result, result)
+        self._progress.plot("test", {key: figures[key] for key in ("accuracy", "val_accuracy")})
+        result = (before or describe_run(self)) | describe_images(self) | figures
+        write_json(self.folder.result, result | {"history": result.pop("history")})
 
-    def _score(self, items: list[Item]) -> Scores | None:
-        batch_size = self.cfg.DATALOADER.TEST.BATCH_SIZE
-        return score(self.classifier, self.pixels.evaluation, items, batch_size) if items else None
+    def _evaluate(self) -> tuple[Scores | None, dict[str, Any]]:
+        dataset, names = self.dataset, self.dataset.class_names
+        items, name = reported_images(dataset, self.cfg)
+        val_scores = self._score(dataset.val, self.pixels.evaluation)
+        scores = val_scores if items is dataset.val else self._score(items, self.pixels.evaluation)
+        logger.info(f"Evaluate on {name}")
+        caveats = {"unscored_classes": names, "scored_copies": 0, "predicts_only": None}
+        if scores:
+            caveats = find_caveats(scores, items, dataset)
+        if len({item.label for item in items}) < 2:  # too little to show a model that has one answer
+            probed = random.Random(0).sample(dataset.split.labeled, min(_PROBED_IMAGES, len(dataset.split.labeled)))
+            probed += {item.label: item for item in dataset.split.labeled}.values()
+            batch_size = self.cfg.DATALOADER.TEST.BATCH_SIZE
+            caveats["predicts_only"] = only_prediction(
+                score(self.classifier, self.pixels.train, probed, batch_size), names
+            )
+        return scores, caveats | {
+            "accuracy": scores.accuracy if scores else None,
+            "evaluated_on": name,
+            "scored_on": self._scored_on,
+            "val_accuracy": val_scores.accuracy if val_scores else None,
+            "per_class_accuracy": scores.per_class(names) if scores else {},
+        }
+
+    def _score(self, items: list[Item], store: ImageStore) -> Scores | None:
+        return score(self.classifier, store, items, self.cfg.DATALOADER.TEST.BATCH_SIZE) if items else None
 
     def _introduce(self) -> None:
         cfg, dataset, split = self.cfg, self.dataset, self.dataset.split
-        device = runtime.device_name(self.device)
+        device, loader = runtime.device_name(self.device), cfg.DATALOADER.TRAIN_X
+        target = ", ".join(dataset.targets) or ("the test images" if dataset.test else "no target")
         logger.info(
-            f"{self.method.title} on {cfg.DATASET.NAME}: {', '.join(dataset.sources)} -> "
-            f"{', '.join(dataset.targets) or 'no target'}, {len(dataset.class_names)} classes, seed {cfg.SEED}\n"
+            f"{self.title} on {cfg.DATASET.NAME}: {', '.join(dataset.sources)} -> {target}, "
+            f"{len(dataset.class_names)} classes, seed {cfg.SEED}\n"
             f"Split: {len(split.labeled):,} labeled, {len(split.unlabeled):,} unlabeled "
-            f"({split.origin}, {split.digest[:12]})\n"
+            f"({split.origin}, {split.digest[:12]}); {len(dataset.val):,} held out\n"
             f"Engine: {self.engine}, {cfg.TRAIN.PRECISION} on {device}; {self.total_steps:,} steps"
         )
-        if changed := departures(cfg):
-            logger.info(f"Not at the paper's settings: {some(changed, 12)}")
+        if cfg.DATASET.PROTOCOL == "own":
+            groups = "pool the sources" if loader.SAMPLER == "RandomSampler" else "have a group for each source"
+            logger.info(f"Batches {groups}, and draw the classes {'equally' if loader.BALANCED else 'as they come'}.")
+        if cfg.INPUT.VALUE_RANGE:
+            logger.info("Deep images are scaled from {:g}, which is black, to {:g}.".format(*cfg.INPUT.VALUE_RANGE))
+        if self.departures:
+            logger.info(f"Not at the paper's settings: {some(self.departures, 12)}")
         if self.total_steps < _FEW_STEPS and not cfg.TRAIN.MAX_STEPS:
-            logger.warning(
-                f"{self.total_steps} steps are few: the smallest domain sets an epoch. Raise OPTIM.MAX_EPOCH."
-            )
+            logger.warning(f"{self.total_steps} steps are few. Raise OPTIM.MAX_EPOCH.")
 
-    def _read_other_checkpoint(self, identity: Settings) -> dict[str, Any] | None:
-        other = RunFolder(self.cfg.RESUME)
-        if not self.cfg.RESUME or other.path.resolve() == self.folder.path.resolve():
+    def _record(self) -> None:
+        """Write what the run is. Under the lock, for another process may have begun one here since the first check."""
+        cfg, dataset = self.cfg, self.dataset
+        earlier = EarlierRun.behind(cfg.OUTPUT_DIR)
+        if earlier:
+            earlier.check_settings(cfg)
+            earlier.check_digest(dataset)
+        else:
+            images = {"DATASET.SOURCE_DOMAINS": dataset.sources, TRAINING_IMAGES: training_digest(dataset)}
+            self.folder.claim(settings_identity(cfg) | images, names_its_sources=bool(cfg.DATASET.SOURCE_DOMAINS))
+        write_split(self.folder.split, dataset.split)
+        if not (self.folder.manifest.exists() or (earlier and earlier.is_format_1)):
+            write_manifest(self.folder.manifest, dataset)
+        settings = located(cfg)
+        for key in ("DATASET.ROOT", "DATASET.SPLIT_DIR"):
+            if settings[key] or key == "DATASET.ROOT":
+                settings[key] = str(Path(settings[key]).expanduser().absolute())
+        if dataset.targets:
+            settings["DATASET.SOURCE_DOMAINS"] = dataset.sources
+        self.folder.write_settings(settings)
+
+    def _read_other_checkpoint(self) -> dict[str, Any] | None:
+        if not self.cfg.RESUME or RunFolder(self.cfg.RESUME).path.resolve() == self.folder.path.resolve():
             return None
-        other.check_same_run(identity)
-        return read_checkpoint(other.path)
+        other = EarlierRun(self.cfg.RESUME)
+        other.check_settings(self.cfg)
+        other.check_digest(self.dataset)
+        return read_checkpoint(other.folder.path)
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         self.method.load_state_dict(checkpoint["method"])
@@ -186,3 +273,9 @@ class Training:
                 f"The {what} is no longer finite, so the run has failed; any checkpoint is from before that.\n"
                 "Lower OPTIM.LR, or use TRAIN.PRECISION fp32, in a new --output-dir."
             )
+
+
+def _say_complete(result: dict[str, Any]) -> None:
+    logger.info("This run is already complete.")
+    if result["accuracy"] is not None:
+        logger.info(f"* accuracy: {result['accuracy']:.1f}%")

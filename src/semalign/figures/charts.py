@@ -12,7 +12,8 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 from sklearn.metrics import confusion_matrix
 
-from semalign.figures.canvas import canvas, caption
+from semalign.figures.canvas import canvas
+from semalign.figures.lettering import caption
 from semalign.figures.measures import fisher_ratio
 from semalign.figures.stored_run import StoredRun
 

@@ -14,6 +14,7 @@ from PIL import Image
 from semalign.escaping import for_terminal
 from semalign.figures import charts, sheets
 from semalign.figures.canvas import as_png
+from semalign.figures.lettering import lettering
 from semalign.figures.stored_run import StoredRun
 from semalign.files import atomic_file, write_text
 
@@ -38,16 +39,23 @@ _SECTIONS = {
 
 
 def write_page(run: StoredRun, folder: Path) -> Path:
-    figures = {
-        "curves": charts.curves([run]),
-        "confusion": charts.confusion(run),
-        "tsne": charts.feature_space([run]),
-        "prototypes": charts.prototype_similarity(run),
-        "gradcam": sheets.attention(run),
-        "augmentations": sheets.augmentations(run),
-    }
+    dataset = run.dataset
+    domains = sorted({item.domain for item in dataset.split.labeled + dataset.val + dataset.test})
+    with lettering([*dataset.class_names, *domains, run.name]) as numbers:
+        figures = {
+            "curves": charts.curves([run]),
+            "confusion": charts.confusion(run),
+            "tsne": charts.feature_space([run]),
+            "prototypes": charts.prototype_similarity(run),
+            "gradcam": sheets.attention(run),
+            "augmentations": sheets.augmentations(run),
+        }
+        pngs = _write_figures(figures, folder)
     sections = [_table(dict(_facts(run)))]
-    for name, png in _write_figures(figures, folder).items():
+    if numbers:
+        sections.append("<h2>Numbers in the figures</h2><p>No installed font has the letters of these names.</p>")
+        sections.append(_table({number: name for name, number in numbers.items()}))
+    for name, png in pngs.items():
         title, explanation = _SECTIONS[name]
         sections.append(f"<h2>{title}</h2><p>{explanation}</p>{_picture(png, title)}")
     if run.items:
@@ -61,8 +69,11 @@ def write_page(run: StoredRun, folder: Path) -> Path:
     return folder / "index.html"
 
 
-def write_comparison(runs: Sequence[StoredRun], folder: Path) -> None:
-    _write_figures({"curves": charts.curves(runs), "tsne": charts.feature_space(runs)}, folder)
+def write_comparison(runs: Sequence[StoredRun], folder: Path) -> dict[str, str]:
+    """Returns the names that no installed font has, each with the number that stands for it."""
+    with lettering(name for run in runs for name in [*run.dataset.class_names, run.name]) as numbers:
+        _write_figures({"curves": charts.curves(runs), "tsne": charts.feature_space(runs)}, folder)
+    return numbers
 
 
 def _write_figures(figures: dict[str, Figure | None], folder: Path) -> dict[str, bytes]:
@@ -77,7 +88,8 @@ def _write_figures(figures: dict[str, Figure | None], folder: Path) -> dict[str,
 def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     cfg, dataset, result = run.cfg, run.dataset, run.result
     yield "Sources", ", ".join(dataset.sources)
-    yield "Images", f"{len(dataset.split.labeled):,} labeled, {len(dataset.split.unlabeled):,} unlabeled"
+    if dataset.train:
+        yield "Images", f"{len(dataset.split.labeled):,} labeled, {len(dataset.split.unlabeled):,} unlabeled"
     yield (
         "Training",
         f"{len(run.history)} epochs, {cfg.TRAIN.PRECISION}, seed {cfg.SEED}" + ", no result" * (not result),
@@ -85,8 +97,8 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     yield "Backbone", f"{cfg.MODEL.BACKBONE.NAME} at {' × '.join(map(str, cfg.INPUT.SIZE))} px"
     if result.get("text_encoder"):
         yield "Text encoder", result["text_encoder"]
-    if result.get("val_accuracy") is not None:
-        yield "Held-out source images", f"{result['val_accuracy']:.1f}% right"
+    if dataset.val and dataset.test:
+        yield "Held-out source images", f"{run.score(dataset.val).accuracy:.1f}% right"
 
 
 def _mistakes(run: StoredRun) -> Iterator[str]:

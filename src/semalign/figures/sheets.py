@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from semalign.augment import restyle
 from semalign.augment.views import draw_view
 from semalign.data.cache import ImageFiles
 from semalign.data.dataset import Item
-from semalign.figures.canvas import canvas, caption
+from semalign.figures.canvas import canvas
+from semalign.figures.lettering import caption
 from semalign.figures.measures import grad_cam
 from semalign.figures.stored_run import StoredRun
 
@@ -24,8 +26,8 @@ _EXPLAINED_CLASSES, _EXPLAINED_DOMAINS = 7, 5
 def augmentations(run: StoredRun) -> Figure:
     """Fig. 4, on the run's own training images."""
     cfg, rng = run.cfg, np.random.default_rng(0)
-    items = _from_each_domain(run.dataset.split.labeled, _AUGMENTED)
-    files = ImageFiles(run.dataset.image_dir, [item.path for item in items], cfg.INPUT.SIZE, "stretch", 0)
+    items = _from_each_domain(run.dataset.split.labeled or run.items, _AUGMENTED)
+    files = ImageFiles(run.dataset, [item.path for item in items], replace(run.classifier.preprocessing, fit="whole"))
     images = torch.from_numpy(files[range(len(items))]).permute(0, 3, 1, 2)
     views = {
         "Original": images,

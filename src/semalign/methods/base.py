@@ -17,7 +17,7 @@ from semalign.methods.step import Batch, PseudoLabels, Step
 from semalign.models.backbone import Backbone
 from semalign.models.heads import Head, LinearHead, StochasticHead
 
-REGISTRY: dict[str, type["Method"]] = {}
+DEFINED: list[type["Method"]] = []  # in order
 
 
 def classifier_option(default: str) -> Option:
@@ -40,7 +40,7 @@ class Method(nn.Module):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        REGISTRY.setdefault(cls.__name__, cls)
+        DEFINED.append(cls)
 
     @classmethod
     def dassl_name(cls) -> str:
@@ -54,7 +54,7 @@ class Method(nn.Module):
     def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:
         super().__init__()
         self.settings: CfgNode = cfg.TRAINER[self.dassl_name().upper()]
-        self.num_classes = len(class_names)
+        self.class_names, self.num_classes = list(class_names), len(class_names)
         self.backbone = backbone
         self.head = self.build_head()
 
@@ -70,6 +70,9 @@ class Method(nn.Module):
     def optimizer_node(self, parameter_name: str) -> str:
         """Which of its nodes sets the optimiser of a parameter outside the backbone."""
         return "C_OPTIM"
+
+    def check_start(self) -> None:
+        """May refuse to start a new run, with a `SemAlignError`."""
 
     def before_epoch(self, labeled_batches: Iterable[Batch]) -> None:
         """May read one pass of the labeled images, as plain views."""

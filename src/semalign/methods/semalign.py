@@ -14,7 +14,7 @@ from semalign.methods.base import Method, classifier_option
 from semalign.methods.step import Batch, PseudoLabels, Step
 from semalign.models.backbone import Backbone
 from semalign.models.prompts import TEMPLATES
-from semalign.models.prototypes import Prototypes, has_prototypes, initial_prototypes
+from semalign.models.prototypes import Prototypes, has_prototypes, initial_prototypes, refuse_equal_prototypes
 
 
 class SemAlign(Method):
@@ -58,6 +58,10 @@ class SemAlign(Method):
             embeddings = initial_prototypes(class_names, backbone.width, settings, cfg.SEED)
             alpha = settings.RFR_ALPHA if settings.APPLY_ORTH else 1
             self.prototypes = Prototypes(embeddings, backbone.width, alpha=alpha, reduction=settings.RFR_REDUCTION)
+
+    def check_start(self) -> None:
+        if self.prototypes is not None:
+            refuse_equal_prototypes(self.prototypes.embeddings, self.class_names, self.settings.TEXT_ENCODER)
 
     def before_strong_view(self, originals: Tensor, rng: np.random.Generator) -> Tensor:
         return self.restyle(originals, rng) if self.restyle else originals

@@ -16,13 +16,17 @@ from semalign.models.backbone import Backbone
 from semalign.models.heads import StochasticHead
 
 
+def _weights_option(default: str) -> Option:
+    return Option(default, "here, or under `--root`", is_location=True, under_root=True, only_if="APPLY_STY")
+
+
 class StyleMatch(Method):
     options = Method.options | {
         "CLASSIFIER": classifier_option("stochastic"),
         "APPLY_AUG": Option(True, "the loss on the strong view"),
         "APPLY_STY": Option(True, "the loss on the style view"),
-        "ADAIN_VGG": Option("weights/vgg_normalised.pth", "here, or under `--root`", changes_result=False),
-        "ADAIN_DECODER": Option("weights/decoder.pth", "here, or under `--root`", changes_result=False),
+        "ADAIN_VGG": _weights_option("weights/vgg_normalised.pth"),
+        "ADAIN_DECODER": _weights_option("weights/decoder.pth"),
         "INFERENCE_MODE": Option("deterministic", "ensemble averages sampled heads", ("deterministic", "ensemble")),
         "N_ENSEMBLE": Option(10, "heads in the ensemble", minimum=1, maximum=1000),
         "SAVE_SIGMA": NO_STYLE_OPTIONS["SAVE_SIGMA"],

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from semalign.errors import SemAlignError
+from semalign.files import locate
 from semalign.models.weights import read_tensors
 
 _STRENGTH = 0.5
@@ -40,18 +41,18 @@ class AdaIN(nn.Module):
 
     def load(self, encoder_file: str, decoder_file: str, root: str) -> None:
         for network, name in [(self.encoder, encoder_file), (self.decoder, decoder_file)]:
-            found = [path for path in (Path(name).expanduser(), Path(root, name).expanduser()) if path.is_file()]
-            if not found:
+            path = Path(locate(name, root))
+            if not path.is_file():
                 raise SemAlignError(
                     f"AdaIN's weights {name} are missing. Run `semalign download adain --root ROOT`, "
                     "or train without style: TRAINER.STYLEMATCH.APPLY_STY False."
                 )
-            tensors = read_tensors(found[0])
+            tensors = read_tensors(path)
             try:
                 network.load_state_dict({key: tensors[key] for key in network.state_dict()})  # VGG's file goes deeper
             except (KeyError, RuntimeError):
                 raise SemAlignError(
-                    f"{found[0]} is not that network of AdaIN. Check ADAIN_VGG and ADAIN_DECODER."
+                    f"{path} is not that network of AdaIN. Check ADAIN_VGG and ADAIN_DECODER."
                 ) from None
 
     def encode(self, pixels: Tensor) -> Tensor:

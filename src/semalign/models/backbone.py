@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from yacs.config import CfgNode
 
-from semalign.data.images import Size
+from semalign.data.preprocessing import Size
 from semalign.errors import SemAlignError, first_line, unknown
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from semalign.data.depth import Range
+from semalign.data.preprocessing import Fit, Preprocessing
 from semalign.models.backbone import Backbone, BackboneSpec
 from semalign.models.heads import Readout
 
@@ -18,9 +20,18 @@ class Classifier(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, backbone: Backbone, readout: Readout, class_names: Sequence[str]) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        readout: Readout,
+        class_names: Sequence[str],
+        fit: Fit = "whole",
+        value_range: Range = (),
+    ) -> None:
         super().__init__()
         self.backbone = backbone
+        height, width = backbone.spec.size
+        self.preprocessing = Preprocessing((height, width), fit, tuple(value_range))
         self.class_names = list(class_names)
         self.unit_features = readout.unit_features
         bias = readout.weight.new_zeros(len(class_names)) if readout.bias is None else readout.bias
@@ -39,6 +50,7 @@ class Classifier(nn.Module):
             "backbone": asdict(self.backbone.spec),
             "classes": self.class_names,
             "unit_features": self.unit_features,
+            "preprocessing": {"fit": self.preprocessing.fit, "value_range": list(self.preprocessing.value_range)},
         }
 
     @classmethod
@@ -46,6 +58,6 @@ class Classifier(nn.Module):
         with torch.random.fork_rng(devices=[]):  # loading a model is no reason to move the caller's generator
             backbone = Backbone(BackboneSpec(**description["backbone"]))
         readout = Readout(tensors["weight"], tensors["bias"], description["unit_features"])
-        classifier = cls(backbone, readout, description["classes"])
+        classifier = cls(backbone, readout, description["classes"], **description.get("preprocessing", {}))
         classifier.load_state_dict(tensors)
         return classifier.eval()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from semalign.data.label_table import clean_name
+from semalign.data.names import clean_name
 from semalign.errors import SemAlignError, some, unknown
 from semalign.files import read_yaml
 from semalign.log import logger

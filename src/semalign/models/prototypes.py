@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from yacs.config import CfgNode
 
+from semalign.errors import SemAlignError, some
 from semalign.log import logger
 from semalign.models.prompts import class_prompts
 from semalign.models.text import class_embeddings
@@ -33,6 +34,17 @@ def initial_prototypes(class_names: Sequence[str], width: int, options: CfgNode,
         order = torch.randperm(classes, generator=generator)
         embeddings[order] = embeddings[order.roll(1)]
     return embeddings
+
+
+def refuse_equal_prototypes(embeddings: Tensor, class_names: Sequence[str], encoder: str) -> None:
+    """An encoder reads the words that it lacks all alike, and the losses would then pull those classes together."""
+    unit = F.normalize(embeddings.cpu().double(), dim=1)
+    has_a_twin = (unit @ unit.T > 1 - 1e-8).sum(1) > 1
+    if twins := [name for name, is_twin in zip(class_names, has_a_twin, strict=True) if is_twin]:
+        raise SemAlignError(
+            f"The text encoder {encoder} cannot tell the classes {some(twins)} apart.\n"
+            "Under TRAINER.SEMALIGN, give DESCRIPTIONS, a TEXT_ENCODER for their language, or PROTOTYPES random."
+        )
 
 
 class Prototypes(nn.Module):

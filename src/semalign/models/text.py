@@ -1,22 +1,21 @@
 """Class embeddings from a frozen text encoder, computed once and cached."""
 
-import hashlib
 import importlib.util
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 from torch.nn import functional as F
 
-from semalign import limits
 from semalign.errors import SemAlignError, some
-from semalign.files import cache_dir, fingerprint, read_json, write_json
+from semalign.files import cached, digest_of, fingerprint
 from semalign.log import logger
 from semalign.models.prompts import BETTER_TEXT
+from semalign.models.weights import refuse_damaged_download
 
 _OPENAI_NAMES = ("RN50", "RN101", "RN50x4", "RN50x16", "RN50x64", "ViT-B/32", "ViT-B/16", "ViT-L/14", "ViT-L/14@336px")
 
@@ -27,13 +26,12 @@ def class_embeddings(encoder: str, prompts: Mapping[str, Sequence[str]]) -> Tens
     """K of section 3.3: a unit row for each class."""
     if encoder.endswith(".npy"):
         return F.normalize(_read_rows(Path(encoder).expanduser(), len(prompts)), dim=1)
-    key = hashlib.sha256(json.dumps([fingerprint(encoder), list(prompts.values())]).encode()).hexdigest()[:32]
-    path = cache_dir("text") / f"{key}.json"
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            rows, cut = zip(*_encode(encoder, list(prompts.values())), strict=True)
-            write_json(path, {"embeddings": torch.stack(rows).tolist(), "cut": cut}, indent=None)
-    stored = read_json(path, limits.LIST_BYTES)
+
+    def encode() -> dict[str, Any]:
+        rows, cut = zip(*_encode(encoder, list(prompts.values())), strict=True)
+        return {"embeddings": torch.stack(rows).tolist(), "cut": cut}
+
+    stored = cached("text", digest_of([fingerprint(encoder), list(prompts.values())], 32), encode)
     if too_long := [name for name, was_cut in zip(prompts, stored["cut"], strict=True) if was_cut]:
         logger.warning(f"The text of {some(too_long)} is too long for {encoder}, and was cut. {BETTER_TEXT}")
     return F.normalize(torch.tensor(stored["embeddings"]), dim=1)
@@ -66,6 +64,7 @@ def _encode(encoder: str, prompts: Sequence[Sequence[str]]) -> list[Encoded]:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             return encode(str(path) if path.exists() else encoder, prompts)
     except Exception as error:  # the hub's errors differ between its versions
+        refuse_damaged_download(encoder)
         raise SemAlignError(
             f"Cannot load the text encoder {encoder} ({type(error).__name__}).\n"
             "Check the name and the network, or set TRAINER.SEMALIGN.TEXT_ENCODER to a local folder or a .npy file."
@@ -80,11 +79,25 @@ def _encode_with_openai(name: str, prompts: Sequence[Sequence[str]]) -> list[Enc
     return [(model.encode_text(each).mean(0), bool(each[:, -1].any())) for each in tokens]
 
 
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    from transformers import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@_quiet_transformers()
 def _encode_with_transformers(name: str, prompts: Sequence[Sequence[str]]) -> list[Encoded]:
     import transformers  # seconds to import, and needed only on a cold cache
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind = (
         transformers.CLIPTextModelWithProjection if config.model_type == "clip_text_model" else transformers.AutoModel

@@ -1,11 +1,14 @@
 """The backbone's first weights, from where MODEL.BACKBONE.WEIGHTS says and nowhere else."""
 
 import re
+import zipfile
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from yacs.config import CfgNode
@@ -13,9 +16,7 @@ from yacs.config import CfgNode
 from semalign.errors import SemAlignError, first_line, some
 from semalign.log import logger
 from semalign.models.backbone import Backbone, BackboneSpec, create_network
-
-# timm's own "resnet18" is a later recipe, whose filters barely move at the paper's learning rates.
-PAPER_WEIGHTS = {"resnet18": "microsoft/resnet-18"}
+from semalign.models.normalization import PAPER_WEIGHTS
 
 
 def weights_name(cfg: CfgNode) -> str:
@@ -31,11 +32,11 @@ def build_backbone(cfg: CfgNode) -> Backbone:
     elif timm.is_model(timm_name) and not Path(weights).exists():
         if timm_name.partition(".")[0] != spec.name.partition(".")[0]:
             raise SemAlignError(f"The weights {weights} are not for {spec.name}. Add --backbone {timm_name}.")
-        network = create_network(timm_name, spec.size, pretrained=True)
-        trained_on = timm.data.resolve_model_data_config(network)
-        mean, std = tuple(trained_on["mean"]), tuple(trained_on["std"])
-        if (mean, std) != (spec.mean, spec.std):
-            logger.warning(f"{weights} expects INPUT.PIXEL_MEAN {mean} and PIXEL_STD {std}.")
+        try:
+            network = create_network(timm_name, spec.size, pretrained=True)
+        except SemAlignError:
+            refuse_damaged_download(_hub_id(timm_name))
+            raise
     else:
         network = create_network(spec.name, spec.size)
         _load(network, _read(weights), f"The weights {weights} do not fit {spec.name}")
@@ -43,15 +44,43 @@ def build_backbone(cfg: CfgNode) -> Backbone:
     return Backbone(spec, network)
 
 
+def load_archive(path: Path) -> Any:
+    """As `torch.load`, which does not look at the checksums that `torch.save` writes."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(member.CRC for member in archive.infolist()) and archive.testzip():
+                raise zipfile.BadZipFile(path)
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def refuse_damaged_download(model: str) -> None:
+    """After a failure to load a hub model: say so if the cause is its copy in the cache, and not the network."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        with suppress(ValueError):  # no hub id
+            if isinstance(file := try_to_load_from_cache(model, name), str):
+                try:
+                    read_tensors(Path(file))
+                except SemAlignError:
+                    raise SemAlignError(
+                        f"{file} is damaged. Delete {Path(file).parents[2]}, and it is downloaded again."
+                    ) from None
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """A file of weights. Nothing in it is run."""
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = load_archive(path)
         return dict(content.get("state_dict", content))
     except Exception:  # a damaged archive can raise anything
         raise SemAlignError(f"{path} is missing, damaged, or holds more than tensors. Get a fresh copy.") from None
+
+
+def _hub_id(timm_name: str) -> str:
+    with suppress(RuntimeError):  # an unknown tag
+        return getattr(timm.get_pretrained_cfg(timm_name), "hf_hub_id", None) or ""
+    return ""
 
 
 def _read(weights: str) -> dict[str, Tensor]:
@@ -61,6 +90,7 @@ def _read(weights: str) -> dict[str, Tensor]:
     try:
         return load_file(hf_hub_download(weights, "model.safetensors"))
     except Exception as error:  # the hub's errors differ between its versions
+        refuse_damaged_download(weights)
         raise SemAlignError(
             f"The weights {weights} are no local file, and Hugging Face did not give them ({type(error).__name__}).\n"
             "Check the name and the network, or set MODEL.BACKBONE.WEIGHTS to a local copy."

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from semalign import limits
-from semalign.config.option import Option
+from semalign.config.option import Option, typed
 from semalign.config.tree import Settings, find_config, flatten, read_settings
 from semalign.data.benchmarks import BENCHMARKS, dataset_config
 from semalign.errors import SemAlignError, unknown
@@ -87,11 +87,11 @@ class Grid:
             settings = dataset | row.config | self.settings | row.settings | place | point | overrides
             settings = self._without_other_files_keys(settings, row)
             settings |= {"TRAINER.NAME": row.trainer, "SEED": seed} | ({"LABEL": row.label} if row.label else {})
-            variant = [f"{key.rpartition('.')[2]}={value}" for key, value in point.items() if key != _BUDGET]
+            variant = [f"{key.rpartition('.')[2]}={typed(value)}" for key, value in point.items() if key != _BUDGET]
             steps = [
                 Path(name).stem,
-                f"nlab{settings.get(_BUDGET, -1)}",
-                ",".join([row.label or row.trainer.rpartition(":")[2], *variant]),
+                f"nlab{typed(settings.get(_BUDGET, -1))}",
+                ",".join([row.label or self._name_of(row), *variant]),
                 "".join(place["DATASET.TARGET_DOMAINS"]) or "no_target",
                 f"seed{seed}",
             ]
@@ -100,10 +100,19 @@ class Grid:
                 raise SemAlignError(f"The sweep has {run.folder} twice. Remove one, or give each trainer a `label`.")
         return list(runs.values())
 
+    def _name_of(self, row: Row) -> str:
+        """Its class, and its file too where another row's class has that name."""
+        file, _, name = row.trainer.rpartition(":")
+        namesakes = {
+            each.trainer for each in self.trainers if not each.label and each.trainer.rpartition(":")[2] == name
+        }
+        return f"{name}_{Path(file).stem}" if file and len(namesakes) > 1 else name
+
     def _without_other_files_keys(self, settings: Settings, row: Row) -> Settings:
         """Only its own runs load a `FILE.py:Name` trainer, so the others would not know its keys."""
         others = {each.trainer for each in self.trainers if ".py:" in each.trainer} - {row.trainer}
-        nodes = tuple(f"TRAINER.{trainer.rpartition(':')[2].upper()}." for trainer in others)
+        names = {trainer.rpartition(":")[2] for trainer in others} - {row.trainer.rpartition(":")[2]}
+        nodes = tuple(f"TRAINER.{name.upper()}." for name in names)
         return {key: value for key, value in settings.items() if not key.startswith(nodes)}
 
     def _cells(self, overrides: Settings) -> Iterator[tuple[str, Settings, Settings]]:
@@ -125,7 +134,7 @@ class Grid:
 
 def read_grid(name: str | Path) -> Grid:
     path = find_config(name)
-    content = read_yaml(path)
+    content = read_yaml(path, only_text=True)
     try:
         _refuse_other_keys(content, ["trainers", *_LISTS, "settings", "grid"])
         lists = {key: option.parse(key, content.get(key, option.default)) for key, option in _LISTS.items()}

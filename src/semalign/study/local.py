@@ -13,6 +13,7 @@ from semalign.study.grid import Run
 from semalign.study.sweep import Sweep
 
 _POLL_SECONDS = 0.2
+_VERBS = {"new": "Starting", "started": "Resuming", "to score": "Scoring again"}
 
 
 def device_slots(runs_per_device: int) -> list[dict[str, str]]:
@@ -57,7 +58,7 @@ def _console(sweep: Sweep, run: Run) -> Path:
 
 
 def _start(sweep: Sweep, run: Run, command: Sequence[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
-    logger.info(f"{'Resuming' if sweep.states[run.folder] == 'started' else 'Starting'} {run.folder}")
+    logger.info(f"{_VERBS[sweep.states[run.folder]]} {run.folder}")
     (sweep.folder / run.folder).mkdir(parents=True, exist_ok=True)
     with _console(sweep, run).open("wb") as console:
         return subprocess.Popen(

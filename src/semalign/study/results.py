@@ -2,13 +2,15 @@
 
 import json
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from semalign.data.benchmarks import BENCHMARKS
-from semalign.engine.run_folder import read_result
+from semalign.data.names import FOLDER
+from semalign.engine.run_folder import RunFolder, read_result
 from semalign.errors import SemAlignError
 from semalign.log import logger
 from semalign.study.plan import PLAN_FILE, Planned, read_plan
@@ -18,51 +20,91 @@ _PROTOCOL_KEYS = ("INPUT.SIZE", "OPTIM.MAX_EPOCH", "DATALOADER.TRAIN_X.BATCH_SIZ
 _PROTOCOL_SECTIONS = ("TRAIN.", "TEST.", "MODEL.", "DATASET.", "DATALOADER.TRAIN_U.")
 _PAPERS = "as in the paper"
 
+ALL_LABELS = -1
+TARGET, HELD_OUT, TEST_PART = "Target accuracy", "Held-out source accuracy", "Test accuracy"
+
+
+class Folder(NamedTuple):
+    """Own images. A benchmark has neither part."""
+
+    identity: str = ""  # a digest of the images and labels; or their root, where a result has none
+    name: str = ""
+
 
 @dataclass(frozen=True)
 class Result:
     path: Path
     label: str
     dataset: str
+    folder: Folder
     num_labeled: int
     labels_per_class: float
-    target: str
+    sources: tuple[str, ...]
+    targets: tuple[str, ...]
+    measure: str  # what the accuracy is of
     seed: int
     accuracy: float
     split: str  # the labeled images, and how many are unlabeled
     is_generated: bool
     settings: dict[str, str]  # the precision, and all that departs from the paper
+    files: dict[str, str]  # the digests of a user's code, and of weights that no setting shows
+    predicts_only: str | None
     epoch_seconds: float
     device: str
+
+    @property
+    def target(self) -> str:
+        return _target_name(self.targets)
 
     @classmethod
     def from_json(cls, path: Path, stored: dict[str, Any]) -> "Result":
         split = stored["split"]
         settings = stored["departures"] | {"TRAIN.PRECISION": stored["precision"]}
+        settings.pop("DATASET.TABLE", None)  # its labels are part of the folder's identity
+        has_all_labels = stored.get("all_labels", split["origin"] == "found") and stored["dataset"] not in BENCHMARKS
+        is_held_out = stored["evaluated_on"] == "held-out source images"
         return cls(
             path=path,
             label=str(stored["label"]),
             dataset=str(stored["dataset"]),
-            num_labeled=int(stored["num_labeled"]),
+            folder=_folder_of(path, stored),
+            num_labeled=ALL_LABELS if has_all_labels else int(stored["num_labeled"]),
             labels_per_class=stored["num_labeled"] / len(stored["sources"]) / len(stored["classes"]),
-            target=_target_name(stored["targets"]),
+            sources=tuple(stored["sources"]),
+            targets=tuple(stored["targets"]),
+            measure=HELD_OUT if is_held_out else TARGET if stored["targets"] else TEST_PART,
             seed=int(stored["seed"]),
             accuracy=float(stored["accuracy"]),
             split=f"{split['sha256'][:12]} with {split['unlabeled']:,} unlabeled images",
             is_generated=split["origin"] == "generated",
             settings={key: value if isinstance(value, str) else json.dumps(value) for key, value in settings.items()},
+            files=dict(stored.get("method_files", {})),
+            predicts_only=stored.get("predicts_only"),
             epoch_seconds=statistics.median(epoch["seconds"] for epoch in stored["history"]),
             device=str(stored["device"]),
         )
 
 
-@dataclass(frozen=True)
-class Column:
-    """One dataset and label budget, under one protocol."""
+class _Task(NamedTuple):
+    """What the runs of a column have in common."""
 
     dataset: str
+    folder: str
     num_labeled: int
+    measure: str
+    sources: tuple[str, ...]  # empty: all but the target
     variant: str  # its values of the keys that the report is split by
+
+
+@dataclass(frozen=True)
+class Column:
+    """One dataset, label budget and choice of sources, under one protocol."""
+
+    title: str
+    dataset: str
+    num_labeled: int
+    measure: str
+    sources: tuple[str, ...]  # empty: all but the target
     targets: list[str]
     seeds: list[int]
     rows: dict[str, dict[tuple[str, int], Result]]  # by target and seed
@@ -72,15 +114,14 @@ class Column:
         return [result for row in self.rows.values() for result in row.values()]
 
     @property
-    def title(self) -> str:
-        benchmark = BENCHMARKS.get(self.dataset)
-        return ", ".join(filter(None, [benchmark.title if benchmark else self.dataset, self.variant]))
+    def is_the_papers_task(self) -> bool:
+        return self.measure == TARGET and not self.sources
 
     @property
     def budget(self) -> str:
         if self.dataset in BENCHMARKS:
             return f"{self.results[0].labels_per_class:g} labels a class"
-        return f"{self.num_labeled} labels" if self.num_labeled >= 0 else "all labels"
+        return f"{self.num_labeled} labels" if self.num_labeled != ALL_LABELS else "all labels"
 
     def seed_means(self, row: str, targets: Sequence[str] = ()) -> dict[int, float]:
         """Each seed's mean across the targets. A seed that lacks one is left out, as it would tilt the mean."""
@@ -104,17 +145,51 @@ def read_columns(
     def is_wanted(target: str, seed: int) -> bool:
         return (not targets or target in targets) and (not seeds or seed in seeds)
 
-    results = [result for result in _read_results(folders) if is_wanted(result.target, result.seed)]
+    everything = list(_read_results(folders))
+    results = [result for result in everything if is_wanted(result.target, result.seed)]
     if not results:
         raise SemAlignError(f"There is no such finished run in {', '.join(map(str, folders))}. Name a sweep's folder.")
-    plans = {plan for folder in folders for file in folder.rglob(PLAN_FILE) for plan in read_plan(file.parent)}
-    plans = {plan for plan in plans if is_wanted(_target_name(plan.targets), plan.seed)}
-    grouped: dict[tuple[str, int, str], list[Result]] = {}
+    plans = {
+        file.parent.resolve(): {
+            plan for plan in read_plan(file.parent) if is_wanted(_target_name(plan.targets), plan.seed)
+        }
+        for folder in folders
+        for file in folder.rglob(PLAN_FILE)
+    }
+    domains: dict[tuple[str, str], set[str]] = {}
+    for result in everything:
+        domains.setdefault((result.dataset, result.folder.identity), set()).update(result.sources, result.targets)
+    grouped: dict[_Task, list[Result]] = {}
     for result in results:
-        grouped.setdefault((result.dataset, result.num_labeled, _describe(result, by)), []).append(result)
+        data = result.dataset, result.folder.identity
+        available = BENCHMARKS[result.dataset].domains if result.dataset in BENCHMARKS else domains[data]
+        sources = result.sources if len(result.sources + result.targets) < len(available) else ()
+        task = _Task(*data, result.num_labeled, result.measure, sources, _describe(result, by))
+        grouped.setdefault(task, []).append(result)
+    names = _folder_names({result.folder for result in results})
     order = {name: place for place, name in enumerate(BENCHMARKS)}
-    keys = sorted(grouped, key=lambda key: (order.get(key[0], len(order)), key))
-    return [_column(*key, grouped[key], plans) for key in keys]
+    tasks = sorted(grouped, key=lambda task: (order.get(task.dataset, len(order)), names[task.folder], task))
+    return [_column(task, names[task.folder], grouped[task], plans) for task in tasks]
+
+
+def _folder_of(path: Path, stored: dict[str, Any]) -> Folder:
+    if "folder" in stored:
+        return Folder(stored["folder"]["sha256"], stored["folder"]["name"])
+    run = RunFolder(path.parent)
+    if stored["dataset"] != FOLDER or not run.config.exists():
+        return Folder()
+    root, table = run.read_settings()["DATASET.ROOT"], stored["departures"].get("DATASET.TABLE")
+    return Folder(f"{root}, {table}" if table else root, Path(root).name)
+
+
+def _folder_names(folders: set[Folder]) -> dict[str, str]:
+    """By identity. Two folders of one name also show what tells them apart."""
+    names = dict(sorted(folders))
+    uses = Counter(names.values())
+    return {
+        identity: f"{name} ({identity if name in identity else identity[:6]})" if uses[name] > 1 else name
+        for identity, name in names.items()
+    }
 
 
 def _read_results(folders: Sequence[Path]) -> Iterable[Result]:
@@ -132,7 +207,7 @@ def _read_results(folders: Sequence[Path]) -> Iterable[Result]:
             raise SemAlignError(f"{path} is damaged ({error!r}). Delete it, and run its command again.") from None
 
 
-def _column(dataset: str, num_labeled: int, variant: str, results: list[Result], plans: set[Planned]) -> Column:
+def _column(task: _Task, folder_name: str, results: list[Result], plans: dict[Path, set[Planned]]) -> Column:
     for key in _differing_keys(results):
         if is_protocol(key):
             cure = f"Report them apart, or add --by {key}."
@@ -141,17 +216,35 @@ def _column(dataset: str, num_labeled: int, variant: str, results: list[Result],
     for place in places:
         peers = [result for result in results if (result.target, result.seed) == place]
         _refuse_mixture(peers, lambda result: result.split, "split", "Run all methods from the same split files.")
+    for sweep, planned in plans.items():
+        if any(result.path.resolve().is_relative_to(sweep) for result in results):  # no other sweep meant to fill it
+            places |= {
+                (_target_name(plan.targets), plan.seed)
+                for plan in planned
+                if plan[:2] == (task.dataset, task.num_labeled) and not set(plan.targets) & set(task.sources)
+            }
+    name = BENCHMARKS[task.dataset].title if task.dataset in BENCHMARKS else folder_name or task.dataset
+    name += f" from {'+'.join(task.sources)}" if task.sources else ""
+    targets, seeds = sorted({target for target, _ in places}), sorted({seed for _, seed in places})
+    title = f"{name}, {task.variant}" if task.variant else name
+    return Column(title, task.dataset, task.num_labeled, task.measure, task.sources, targets, seeds, _rows(results))
+
+
+def _rows(results: list[Result]) -> dict[str, dict[tuple[str, int], Result]]:
+    """A row for each label, and one more for each way in which its runs differ."""
     rows: dict[str, dict[tuple[str, int], Result]] = {}
     for label in {result.label for result in results}:
         namesakes = [result for result in results if result.label == label]
-        differing = _differing_keys(namesakes)
+        keys = _differing_keys(namesakes)
+        files = Counter(key for key, _ in {file for result in namesakes for file in result.files.items()})
         for result in namesakes:
-            name = ", ".join(filter(None, [label, _describe(result, [k for k in differing if k in result.settings])]))
+            parts = [label, _describe(result, [key for key in keys if key in result.settings])]
+            parts += [f"{short_key(key)} {digest[-6:]}" for key, digest in result.files.items() if files[key] > 1]
+            name = ", ".join(filter(None, parts))
             first = rows.setdefault(name, {}).setdefault((result.target, result.seed), result)
             if first is not result:
                 raise SemAlignError(f"{first.path} and {result.path} are the same run of {name}. Report one of them.")
-    places |= {(_target_name(plan.targets), plan.seed) for plan in plans if plan[:2] == (dataset, num_labeled)}
-    return Column(dataset, num_labeled, variant, sorted({t for t, _ in places}), sorted({s for _, s in places}), rows)
+    return rows
 
 
 def _refuse_mixture(results: Sequence[Result], value_of: Callable[[Result], str], what: str, cure: str) -> None:

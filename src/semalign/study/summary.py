@@ -33,12 +33,13 @@ def summarize(row: str, columns: Sequence[Column], targets: Sequence[str] = ()) 
     ours, baseline = (_seed_means(name, columns, targets) for name in (row, BASELINE))
     differences = [ours[seed] - baseline[seed] for seed in ours if seed in baseline and row != BASELINE]
     printed = [paper.ACCURACY.get((row, column.dataset, column.num_labeled)) for column in columns]
+    is_in_the_paper = all(printed) and not targets and all(column.is_the_papers_task for column in columns)
     return Summary(
         seeds=len(ours),
         planned_seeds=len({seed for column in columns for seed in column.seeds}),
         mean=statistics.fmean(ours.values()) if ours else None,
         deviation=statistics.pstdev(ours.values()) if len(ours) > 1 else None,  # as Dassl's parser takes it
-        paper=statistics.fmean(filter(None, printed)) if all(printed) and not targets else None,
+        paper=statistics.fmean(filter(None, printed)) if is_in_the_paper else None,
         difference=statistics.fmean(differences) if differences else None,
         margin=_margin(differences) if len(differences) > 1 else None,
     )

@@ -1,15 +1,21 @@
 """A sweep's folder: which runs it plans, and which of them are done."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
+from yacs.config import CfgNode
 
-from semalign.config.load import build_config
-from semalign.engine.identity import settings_identity
+from semalign.data.dataset import Dataset
+from semalign.engine.earlier_run import EarlierRun, run_config
+from semalign.engine.evaluation import scored_on
 from semalign.engine.run_folder import RunFolder, read_result
+from semalign.engine.training import check_settings
+from semalign.engine.unseen import Reader
 from semalign.errors import SemAlignError
-from semalign.log import warnings_only
+from semalign.log import only_from
 from semalign.study.grid import Run
 from semalign.study.plan import Planned, read_plan, write_plan
 
@@ -20,7 +26,8 @@ class Sweep:
     def __init__(self, runs: Sequence[Run], folder: Path, engine: str = "auto") -> None:
         self.runs, self.folder, self._engine = runs, folder, engine
         self._planned: set[Planned] = set()
-        with warnings_only():
+        self._begun: dict[Path, CfgNode] = {}
+        with only_from(logging.WARNING):
             self.states = {run.folder: self._check(run) for run in runs}
 
     @property
@@ -32,6 +39,18 @@ class Sweep:
         pairs = [word for key, value in run.settings.items() for word in (key, str(value))]
         return ["--engine", self._engine, "--output-dir", str(self.folder / run.folder), *pairs]
 
+    def check_images(self, read: Reader) -> None:
+        """Hold each begun run to its images, as `train` does. A result that no longer stands is to be scored again."""
+        last: tuple[str, Dataset] | None = None
+        # Runs on one split follow each other, so it is read once.
+        for data, folder in sorted((f"{cfg.DATASET}{cfg.SEED}", folder) for folder, cfg in self._begun.items()):
+            cfg, earlier = self._begun[folder], EarlierRun(self.folder / folder)
+            with _naming(folder), only_from(logging.ERROR):
+                last = last if last and last[0] == data else (data, read(cfg))
+            dataset = earlier.find_images(last[1], cfg)
+            if self.states[folder] == "finished" and earlier.folder.scored_on() != scored_on(dataset, cfg):
+                self.states[folder] = "to score"
+
     def record_plan(self) -> None:
         """Lets a report count the runs that are missing."""
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -39,14 +58,21 @@ class Sweep:
             write_plan(self.folder, read_plan(self.folder) | self._planned)
 
     def _check(self, run: Run) -> str:
-        try:
-            cfg = build_config(run.settings)
-        except SemAlignError as error:
-            raise SemAlignError(f"{run.folder}: {error}") from None
-        self._planned.add(Planned(cfg.DATASET.NAME, cfg.DATASET.NUM_LABELED, cfg.DATASET.TARGET_DOMAINS, cfg.SEED))
         folder = RunFolder(self.folder / run.folder)
+        with _naming(run.folder):
+            cfg = run_config(run.settings, {"OUTPUT_DIR": folder.path})
+            check_settings(cfg)
+        self._planned.add(Planned(cfg.DATASET.NAME, cfg.DATASET.NUM_LABELED, cfg.DATASET.TARGET_DOMAINS, cfg.SEED))
         if folder.record.exists():
-            folder.check_same_run(settings_identity(cfg))
+            self._begun[run.folder] = cfg
         if folder.result.exists() and read_result(folder.result):
             return "finished"
         return "started" if folder.record.exists() else "new"
+
+
+@contextmanager
+def _naming(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except SemAlignError as error:
+        raise SemAlignError(str(error) if str(folder) in str(error) else f"{folder}: {error}") from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from semalign import escaping
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.study import paper
-from semalign.study.results import Column, Result, is_protocol, short_key
+from semalign.study.results import ALL_LABELS, TARGET, Column, Result, is_protocol, short_key
 from semalign.study.summary import BASELINE, CONFIDENCE, Summary, summarize
 
 _NOTHING = "–"
@@ -37,18 +37,21 @@ class Table:
 
 def main_tables(columns: Sequence[Column]) -> Iterator[Table]:
     """For each label budget: the accuracies, the gap to the paper, and the gain over the baseline."""
-    budgets = {column.budget: column.results[0].labels_per_class for column in columns}
-    for budget in sorted(budgets, key=budgets.__getitem__):
-        group = [column for column in columns if column.budget == budget]
-        spans = {column.title: [column] for column in group}
+    by_budget = sorted(
+        columns, key=lambda column: (column.num_labeled == ALL_LABELS, column.results[0].labels_per_class)
+    )
+    for measure, budget in dict.fromkeys((column.measure, column.budget) for column in by_budget):
+        group = [column for column in columns if (column.measure, column.budget) == (measure, budget)]
+        spans = {_heading(column, group): [column] for column in group}
         if len({column.dataset for column in group}) == len(group) > 1:
             spans["Average"] = group
         summaries = {row: [summarize(row, span) for span in spans.values()] for row in _rows_of(group)}
         header = ["Method", *(name + (_marks(span[0]) if len(span) == 1 else "") for name, span in spans.items())]
+        of_what = "" if measure == TARGET else f" in {measure.lower()}"
         contents: list[tuple[str, Callable[[Summary], str], list[str]]] = [
-            ("Target accuracy (%)", _accuracy, _notes(group)),
+            (f"{measure} (%)", _accuracy, _notes(group, [each for row in summaries.values() for each in row])),
             ("The paper's accuracy (our gap to it)", _gap, []),
-            (f"Paired difference from {BASELINE} [{CONFIDENCE:.0%} interval over seeds]", _difference, []),
+            (f"Paired difference from {BASELINE}{of_what} [{CONFIDENCE:.0%} interval over seeds]", _difference, []),
         ]
         for title, show, notes in contents:
             rows = [[row + "†" * bool(_own_settings(row, group)), *map(show, each)] for row, each in summaries.items()]
@@ -61,7 +64,7 @@ def target_table(column: Column) -> Table:
         [row, *(_accuracy(summarize(row, [column], [target])) for target in column.targets)]
         for row in _rows_of([column])
     ]
-    return Table(f"Each target: {column.title}, {column.budget}", ["Method", *column.targets], rows)
+    return Table(f"Each target: {_subject(column)}", ["Method", *column.targets], rows)
 
 
 def seed_table(column: Column) -> Table:
@@ -70,7 +73,7 @@ def seed_table(column: Column) -> Table:
         for row, runs in ((row, column.rows[row]) for row in _rows_of([column]))
         for seed in column.seeds
     ]
-    return Table(f"Each run: {column.title}, {column.budget}", ["Method", "Seed", *column.targets], rows)
+    return Table(f"Each run: {_subject(column)}", ["Method", "Seed", *column.targets], rows)
 
 
 def time_table(column: Column) -> Table:
@@ -104,13 +107,24 @@ def as_csv(columns: Sequence[Column], *, per_target: bool, per_seed: bool) -> st
             origin = "generated" if any(run.is_generated for run in runs.values()) else "found"
             seconds = round(statistics.fmean(run.epoch_seconds for run in runs.values()), 2)
             end = [first.settings["TRAIN.PRECISION"], origin, "; ".join(_departures(first, lambda _: True)), seconds]
+            end += [column.title, column.measure]
             for targets in [[], *([target] for target in column.targets if per_target)]:
                 summary = summarize(row, [column], targets)
                 values = [value if (value := getattr(summary, name)) is None else round(value, 3) for name in figures]
                 rows.append([*start, " ".join(targets or column.targets), "all", *values, *end])
             for place in sorted(runs) if per_seed else []:
                 rows.append([*start, *place, round(runs[place].accuracy, 3), *[None] * (len(figures) - 1), *end])
-    return escaping.as_csv([*header, "precision", "splits", "departures", "epoch_seconds"], rows)
+    return escaping.as_csv([*header, "precision", "splits", "departures", "epoch_seconds", "column", "measure"], rows)
+
+
+def _heading(column: Column, group: Sequence[Column]) -> str:
+    """Budgets that round alike, or runs with fewer sources, can give two columns of one title."""
+    is_unique = sum(each.title == column.title for each in group) == 1
+    return column.title if is_unique else f"{column.title}, {column.num_labeled} labels"
+
+
+def _subject(column: Column) -> str:
+    return f"{column.title}, {column.budget}" + ("" if column.measure == TARGET else f", {column.measure.lower()}")
 
 
 def _rows_of(columns: Iterable[Column]) -> list[str]:
@@ -149,16 +163,28 @@ def _protocol_departures(column: Column) -> list[str]:
     benchmark = BENCHMARKS.get(column.dataset)
     if benchmark and set(column.targets) != set(benchmark.domains):
         found.append(f"only {', '.join(column.targets)} as target")
+    if benchmark and column.sources:
+        found.append(f"only {', '.join(column.sources)} as source")
     return found
+
+
+def _runs_where(column: Column, holds: Callable[[str, Result], bool]) -> str:
+    """By row and seed, with the targets."""
+    return "; ".join(
+        f"{row}, seed {seed} ({', '.join(targets)})"
+        for row in _rows_of([column])
+        for seed in column.seeds
+        if (targets := sorted(t for (t, s), run in column.rows[row].items() if s == seed and holds(row, run)))
+    )
 
 
 def _marks(column: Column) -> str:
     return "†" * bool(_protocol_departures(column)) + "‡" * any(result.is_generated for result in column.results)
 
 
-def _notes(columns: Sequence[Column]) -> list[str]:
+def _notes(columns: Sequence[Column], cells: Sequence[Summary]) -> list[str]:
     def by_column(text_of: Callable[[Column], str]) -> str:
-        texts = {column.title: text_of(column) for column in columns}
+        texts = {_heading(column, columns): text_of(column) for column in columns}
         if len(set(texts.values())) == 1:
             return text_of(columns[0])
         return "; ".join(f"{title}: {text}" for title, text in texts.items() if text)
@@ -168,8 +194,14 @@ def _notes(columns: Sequence[Column]) -> list[str]:
         f"Seeds: {by_column(lambda column: ', '.join(map(str, column.seeds)))}. "
         f"Precision: {by_column(lambda column: column.results[0].settings['TRAIN.PRECISION'])}."
     ]
-    if any(len(column.seed_means(row)) < len(column.seeds) for column in columns for row in _rows_of(columns)):
+    if any(cell.seeds < cell.planned_seeds for cell in cells):
         notes.append("(m/n): only m of n seeds have finished on every target; the others are not counted.")
+    if uncounted := by_column(
+        lambda column: _runs_where(column, lambda row, run: run.seed not in column.seed_means(row))
+    ):
+        notes.append(f"Left out, as their seed lacks another target (--per-seed shows them): {uncounted}.")
+    if collapsed := by_column(lambda column: _runs_where(column, lambda _, run: run.predicts_only is not None)):
+        notes.append(f"Counted, but predicting one class only: {collapsed}.")
     if protocol := by_column(lambda column: ", ".join(_protocol_departures(column))):
         notes.append(f"† Not at the paper's settings: {protocol}.")
     notes += [f"† {row}: {', '.join(own)}." for row in _rows_of(columns) if (own := _own_settings(row, columns))]

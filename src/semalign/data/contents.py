@@ -1,0 +1,63 @@
+"""What a user's folder holds: each image's label, domain and part, from its folders or from a table."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from yacs.config import CfgNode
+
+from semalign.data.digests import file_digests
+from semalign.data.label_table import as_on_disk, read_label_table
+from semalign.data.layouts import find_layout, read_layout
+from semalign.data.listing import list_folder
+from semalign.data.names import ONE_DOMAIN, Entry, check_spellings, missing_labels, part_named
+from semalign.errors import SemAlignError, some
+from semalign.files import locate
+
+
+@dataclass(frozen=True)
+class Contents:
+    root: Path
+    entries: list[Entry]
+    digests: dict[str, str]
+    layout: str  # empty for a table
+    passed_over: list[str]
+
+
+def read_contents(options: CfgNode) -> Contents:
+    """`options` is the DATASET node."""
+    root = Path(options.ROOT).expanduser().absolute()
+    if not options.ROOT or not root.is_dir():
+        raise SemAlignError(f"--root must name the folder of your images; '{options.ROOT}' is not a folder.")
+    literal, where = options.LITERAL_LABELS, root
+    if options.TABLE:
+        if options.LAYOUT not in ("auto", ""):
+            raise SemAlignError("DATASET.TABLE takes the place of the folders. Leave out DATASET.LAYOUT.")
+        where, layout, passed_over = Path(locate(options.TABLE, options.ROOT)), "", list[str]()
+        entries = read_label_table(where, options.COLUMNS, literal=literal)
+        entries = [entry._replace(path=as_on_disk(root, entry.path)) for entry in entries]
+        if not options.COLUMNS:
+            entries = _with_domains_as_parts(entries)
+    else:
+        paths, passed_over = list_folder(root, options.SUFFIXES)
+        layout = find_layout(root, paths) if options.LAYOUT in ("auto", "") else options.LAYOUT
+        entries = read_layout(root, paths, layout, literal=literal)
+
+    if not literal and (missing := missing_labels({entry.class_name for entry in entries}, where) - {""}):
+        entries = [entry._replace(class_name="") if entry.class_name in missing else entry for entry in entries]
+    check_spellings({entry.class_name for entry in entries}, "classes", where, only_case=literal)
+    check_spellings({entry.domain for entry in entries}, "domains", where, only_case=literal)
+
+    digests = file_digests(root, (entry.path for entry in entries), use_cache=bool(options.CACHE))
+    if options.TABLE and not any(digests.values()):
+        raise SemAlignError(
+            f"None of the {len(digests):,} images of {where} is in {root}: {some(digests, 3)}.\n"
+            "The table's paths start at --root; check it."
+        )
+    return Contents(root, entries, digests, layout, passed_over)
+
+
+def _with_domains_as_parts(entries: list[Entry]) -> list[Entry]:
+    parts = {domain: part_named(domain) for domain in {entry.domain for entry in entries}}
+    if not all(parts.values()) or "train" not in parts.values():
+        return entries
+    return [entry._replace(domain=ONE_DOMAIN, part=parts[entry.domain]) for entry in entries]

@@ -1,0 +1,45 @@
+"""From a picture to a network's input. A model carries this, so that every use of it sees the same pixels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from semalign import limits
+from semalign.data.depth import Range
+from semalign.data.images import as_shown, shown_image
+
+Pixels = NDArray[np.uint8]  # (height, width, 3), or a stack of them
+Size = tuple[int, int]  # height, width
+Fit = Literal["whole", "crop"]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: Size
+    fit: Fit = "whole"
+    value_range: Range = ()
+
+    def pixels_of(self, source: Path | Image.Image) -> tuple[Pixels, str]:
+        """The pixels, and a remark if the image lies far outside the range."""
+        if isinstance(source, Image.Image):
+            image, remark = as_shown(source, self.value_range)
+            return self.resize(image), remark
+        with shown_image(source, self.value_range) as (image, remark):
+            return self.resize(image), remark
+
+    def resize(self, image: Image.Image) -> Pixels:
+        height, width = self.size
+        if self.fit == "whole":
+            return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+        # Just large enough to cover the input. For a square one, torchvision's Resize and CenterCrop to the pixel.
+        scaled_width = max(width, height * image.width // image.height)
+        scaled_height = max(height, width * image.height // image.width)
+        if scaled_width * scaled_height > limits.IMAGE_PIXELS:  # a thin strip, enlarged, would fill the memory
+            return np.asarray(ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR))
+        left, top = round((scaled_width - width) / 2), round((scaled_height - height) / 2)
+        scaled = image.resize((scaled_width, scaled_height), Image.Resampling.BILINEAR)
+        return np.asarray(scaled.crop((left, top, left + width, top + height)))

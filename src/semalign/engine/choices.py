@@ -1,0 +1,54 @@
+"""The settings that follow from the images as they are. docs/your-own-images.md states each rule."""
+
+import math
+from collections import Counter
+
+from yacs.config import CfgNode
+
+from semalign.config.option import AUTO
+from semalign.config.tree import Settings, flatten, frozen
+from semalign.data.dataset import Dataset, Item
+
+FEWEST_EPOCH_STEPS, MOST_EPOCH_STEPS = 10, 200
+_MOST_IMBALANCE = 1.5  # the largest class over the smallest
+_MOST_SHIFT = 0.15  # of a source's labels, that would have to change class for it to have the shares of all
+_MOST_GROUPS = 6
+
+
+def own_choices(dataset: Dataset, cfg: CfgNode) -> Settings:
+    """They read the labels that training may read, and no hidden one."""
+    labeled, loader = dataset.split.labeled, cfg.DATALOADER.TRAIN_X
+    sizes = Counter(item.label for item in labeled).values()
+    is_imbalanced = max(sizes, default=0) > _MOST_IMBALANCE * min(sizes, default=0)
+    # BatchNorm by domain takes out whatever tells the domains apart, and with unlike shares that is the class.
+    is_pooled = is_imbalanced or _class_shift(labeled) > _MOST_SHIFT or len(dataset.sources) > _MOST_GROUPS
+    is_pooled = is_pooled or bool(sources_that_lack_a_part(dataset))
+    steps = math.ceil(len(dataset.train) / loader.BATCH_SIZE)
+    return {
+        "DATALOADER.TRAIN_X.BALANCED": is_imbalanced,
+        "DATALOADER.TRAIN_X.SAMPLER": "RandomSampler" if is_pooled else "SeqDomainSampler",
+        "TRAIN.EPOCH_STEPS": min(max(steps, FEWEST_EPOCH_STEPS), MOST_EPOCH_STEPS),
+    }
+
+
+def decided(cfg: CfgNode, choices: Settings) -> CfgNode:
+    """With these choices in the place of `auto`."""
+    settings = flatten(cfg)
+    return frozen(settings | {key: choice for key, choice in choices.items() if settings[key] == AUTO})
+
+
+def sources_that_lack_a_part(dataset: Dataset) -> list[str]:
+    """Those without labeled images, or without unlabeled ones where others have them."""
+    labeled, unlabeled = ({item.domain for item in part} for part in (dataset.split.labeled, dataset.split.unlabeled))
+    return [name for name in dataset.sources if name not in labeled or (unlabeled and name not in unlabeled)]
+
+
+def _class_shift(labeled: list[Item]) -> float:
+    """The largest total variation distance between a source's shares of the classes and those of all."""
+    cells = Counter((item.domain, item.label) for item in labeled)
+    domains, classes = Counter(item.domain for item in labeled), Counter(item.label for item in labeled)
+    distances = (
+        sum(abs(cells[domain, label] / size - count / len(labeled)) for label, count in classes.items()) / 2
+        for domain, size in domains.items()
+    )
+    return max(distances, default=0)

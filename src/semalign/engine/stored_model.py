@@ -1,0 +1,58 @@
+"""A run's model with the images that it is scored on. It needs neither its method, its first weights nor its text."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from yacs.config import CfgNode
+
+from semalign.config.keys import SHARED_OPTIONS
+from semalign.config.option import AUTO
+from semalign.config.tree import Settings, frozen
+from semalign.data.dataset import Item
+from semalign.data.readers import read_dataset
+from semalign.engine.checkpoint import read_checkpoint, restore_classifier
+from semalign.engine.earlier_run import EarlierRun
+from semalign.engine.evaluation import Scores, find_caveats, reported_images, score
+from semalign.engine.pixels import DatasetPixels
+from semalign.engine.runtime import choose_device
+from semalign.engine.unseen import Reader, unseen_images
+from semalign.errors import SemAlignError
+from semalign.log import logger
+
+
+class StoredModel:
+    """`given` has settings that take the place of the run's, among those that affect scoring."""
+
+    def __init__(self, path: Path, given: Settings, read: Reader = read_dataset, epoch: int | None = None) -> None:
+        self.run = EarlierRun(path)
+        given = {key: value for key, value in given.items() if value != AUTO or key == "DATASET.LAYOUT"}
+        self.cfg = cfg = self._config(given)
+        self.checkpoint = read_checkpoint(self.run.folder.path, epoch)
+        self.classifier = restore_classifier(self.checkpoint, self.run.folder.path).to(choose_device(cfg.USE_CUDA))
+        preprocessing = replace(self.classifier.preprocessing, fit=cfg.INPUT.FIT, value_range=cfg.INPUT.VALUE_RANGE)
+        dataset, self.evaluated_on = unseen_images(self.run, cfg, given, self.classifier.class_names, read)
+        self.pixels = DatasetPixels(dataset, preprocessing, cfg, self.classifier.weight.device, for_training=False)
+        self.dataset = self.pixels.dataset
+        self.items = reported_images(self.dataset, cfg)[0]
+
+    def score(self, items: list[Item]) -> Scores:
+        return score(self.classifier, self.pixels.evaluation, items, self.cfg.DATALOADER.TEST.BATCH_SIZE)
+
+    def evaluate(self) -> Scores:
+        """Score the reported images, and say what they are."""
+        if not self.items:
+            raise SemAlignError(f"Can evaluate on {self.evaluated_on}. Name --target-domains, or another --root.")
+        height, width = self.classifier.preprocessing.size
+        logger.info(
+            f"Model: {self.run.folder.path}, epoch {self.checkpoint['epoch']}: "
+            f"{self.classifier.backbone.spec.name} at {height} x {width} px\nEvaluate on {self.evaluated_on}"
+        )
+        scores = self.score(self.items)
+        find_caveats(scores, self.items, self.dataset)
+        return scores
+
+    def _config(self, given: Settings) -> CfgNode:
+        stored = self.run.settings(given.get("DATASET.ROOT", ""))
+        if given.get("DATASET.NAME", stored["DATASET.NAME"]) != stored["DATASET.NAME"]:
+            stored = {key: value for key, value in stored.items() if not key.startswith("DATASET.")}
+        return frozen({key: option.default for key, option in SHARED_OPTIONS.items()} | stored | given)

@@ -1,0 +1,118 @@
+"""From a trainer's name to its class, and what tells a user's class from ours and from its own earlier versions."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+import runpy
+import sys
+from functools import cache
+from pathlib import Path
+from types import CodeType
+
+from semalign.errors import SemAlignError, unknown
+from semalign.files import digest_of, fingerprint
+from semalign.methods.base import DEFINED, Method
+
+_PACKAGE = "semalign.methods"
+_FROM_A_FILE = "<trainer file>"  # as a module's name
+_NOT_CODE = ("__module__", "__doc__", "__firstlineno__", "__static_attributes__", "__annotations__")
+
+
+def is_shipped(method: type) -> bool:
+    return method.__module__.startswith(_PACKAGE)
+
+
+@cache
+def shipped_methods() -> dict[str, type[Method]]:
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        importlib.import_module(f"{_PACKAGE}.{module.name}")
+    return {method.__name__: method for method in DEFINED if is_shipped(method)}
+
+
+def all_methods() -> dict[str, type[Method]]:
+    """Ours, and any other subclass of Method as soon as it is defined. A name goes to its latest definition.
+
+    A class from a `FILE.py:Name` takes no name of ours, so that both can run in one sweep.
+    """
+    methods = dict(shipped_methods())
+    for method in DEFINED:
+        if not is_shipped(method) and not (method.__module__ == _FROM_A_FILE and method.__name__ in shipped_methods()):
+            methods[method.__name__] = method
+    return methods
+
+
+def split_reference(trainer: str) -> tuple[str, str]:
+    """The file, if there is one, and the name."""
+    file, _, name = trainer.rpartition(":")
+    return (file, name) if file.endswith(".py") else ("", trainer)
+
+
+def find_method(trainer: str) -> type[Method]:
+    """By its name here or in Dassl's registry, or as `FILE.py:Name`."""
+    file, name = split_reference(trainer)
+    if file and not Path(file).expanduser().is_file():
+        raise SemAlignError(f"There is no file {file}. Check --trainer.")
+    methods = _methods_in(Path(file).expanduser().absolute(), fingerprint(file)) if file else all_methods()
+    for known, method in methods.items():
+        if name in (known, method.dassl_name()):
+            return method
+    raise unknown(f"trainer in {file}" if file else "trainer", name, sorted(methods))
+
+
+def reference_to(trainer: str) -> str:
+    """The one spelling of a trainer that finds the same class from any folder."""
+    file, name = split_reference(trainer)
+    return f"{Path(file).expanduser().absolute()}:{name}" if file else find_method(trainer).__name__
+
+
+def title_of(method: Method, trainer: str) -> str:
+    """Its row in tables. A user's class never passes for one of ours, whose name or title it may have."""
+    kind = type(method)
+    if is_shipped(kind):
+        return method.title
+    if kind.__name__ in shipped_methods():
+        return f"{method.title} ({Path(split_reference(trainer)[0]).name or 'own'})"
+    titled_by = next(base for base in kind.__mro__ if "title" in vars(base))
+    has_our_title = is_shipped(titled_by) and not method.title.startswith(kind.__name__)
+    return f"{method.title} ({kind.__name__})" if has_our_title else method.title
+
+
+def code_digest(trainer: str) -> str:
+    """Of a user's method, with the classes that it builds on. Ours have none: the release's version stands for them."""
+    file, method = split_reference(trainer)[0], find_method(trainer)
+    if is_shipped(method):
+        return ""
+    own: list[type] = [base for base in method.__mro__ if issubclass(base, Method) and not is_shipped(base)]
+    if not file:
+        return digest_of(sorted({_code_of(base) for base in own}))
+    return digest_of(sorted({fingerprint(file), *(_code_of(base) for base in own if base.__module__ != _FROM_A_FILE)}))
+
+
+@cache
+def _methods_in(file: Path, content: str) -> dict[str, type[Method]]:
+    """`content` has an edited file run again."""
+    shipped_methods()
+    names = runpy.run_path(str(file), run_name=_FROM_A_FILE)
+    return {name: each for name, each in names.items() if isinstance(each, type) and issubclass(each, Method)}
+
+
+@cache  # as it was when it was first used: the file may be edited under a running program
+def _code_of(kind: type) -> str:
+    """Its module's file. In a script or a notebook, where all else changes too, the class alone."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if file and kind.__module__ != "__main__":
+        return fingerprint(file)
+    return digest_of({name: _member_text(member) for name, member in vars(kind).items() if name not in _NOT_CODE})
+
+
+def _member_text(member: object) -> str:
+    member = getattr(member, "fget", None) or getattr(member, "__func__", member)
+    if inspect.isfunction(member):
+        return _member_text(inspect.unwrap(member).__code__) + _member_text(member.__defaults__)
+    if isinstance(member, CodeType):
+        try:
+            return inspect.getsource(member)
+        except OSError:  # typed at a prompt
+            return repr([member.co_code, member.co_names, *map(_member_text, member.co_consts)])
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(sorted(member, key=repr) if isinstance(member, set) else member))
