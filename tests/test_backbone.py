@@ -1,9 +1,13 @@
+import json
+
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import config, refusal, spawn, train, train_arguments
 
 import semalign
+from semalign.models.backbone import create_network
 from semalign.models.weights import build_backbone
 
 PRETRAINED = {"MODEL.BACKBONE.NAME": "resnet18", "MODEL.BACKBONE.PRETRAINED": True}
@@ -46,3 +50,35 @@ def test_any_timm_backbone_with_text_of_another_width(images, tmp_path, name, tr
     result = train(images, tmp_path / "run", changes)
     predictions = semalign.load(tmp_path / "run").predict(images / "d")
     assert 100 * sum(each.label == each.path.parent.name for each in predictions) / 18 == result["accuracy"]
+
+
+def normalization(changes):
+    images = config("", {"MODEL.BACKBONE.PRETRAINED": True} | changes).INPUT
+    return images.PIXEL_MEAN, images.PIXEL_STD
+
+
+def test_a_backbone_brings_its_own_mean_and_deviation(images, tmp_path):
+    halves, imagenets = (0.5, 0.5, 0.5), ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    assert normalization({"MODEL.BACKBONE.NAME": "resnet18"}) == imagenets
+    assert normalization({"MODEL.BACKBONE.NAME": "vit_base_patch16_siglip_224"}) == (halves, halves)
+    assert normalization({"MODEL.BACKBONE.NAME": "test_vit", "INPUT.PIXEL_STD": (1, 1, 1)}) == (halves, (1, 1, 1))
+    tagged = {"MODEL.BACKBONE.NAME": "vit_small_patch16_224", "MODEL.BACKBONE.WEIGHTS": "vit_small_patch16_224.dino"}
+    assert normalization(tagged) == imagenets
+
+    save_file(create_network("test_vit", (32, 32)).state_dict(), tmp_path / "model.safetensors")
+    from_a_file = {"MODEL.BACKBONE.NAME": "test_vit", "MODEL.BACKBONE.WEIGHTS": tmp_path / "model.safetensors"}
+    train(images, tmp_path / "run", from_a_file | {"MODEL.BACKBONE.PRETRAINED": True, "INPUT.SIZE": 32})
+    assert tuple(semalign.load(tmp_path / "run").classifier.backbone.spec.mean) == halves
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": {"mean": [0, 0, 0], "std": [1, 1, 1]}}))
+    assert normalization(from_a_file) == ((0, 0, 0), (1, 1, 1))
+
+
+def test_cut_weights_in_the_hubs_cache_are_named(images, tmp_path, monkeypatch):
+    model = tmp_path / "hub/models--microsoft--resnet-18"
+    for path, content in [("refs/main", "0" * 40), (f"snapshots/{'0' * 40}/model.safetensors", "cut")]:
+        (model / path).parent.mkdir(parents=True)
+        (model / path).write_text(content)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    ended = spawn("train", *train_arguments(images, tmp_path / "run", PRETRAINED))
+    assert f"model.safetensors is damaged. Delete {model}," in ended.stderr

@@ -1,5 +1,5 @@
 import pytest
-from support import REPOSITORY, checkout, refusal
+from support import REPOSITORY, checkout, evaluate, refusal, train
 
 from semalign import limits
 from semalign.cli import Parser, add_data_flags, config_layers
@@ -8,6 +8,7 @@ from semalign.config.tree import read_settings
 from semalign.engine.identity import departures
 from semalign.engine.optimization import learning_rate
 from semalign.files import read_json, read_yaml
+from semalign.study.grid import read_grid
 
 
 def from_command_line(*words):
@@ -49,6 +50,7 @@ def test_a_switch(typed, value):
         (["INPUT.TRANSFORMS", "['colorjitter']"], "Unknown transform"),
         (["--trainer", "FixMatch", "TRAINER.STYLEMATCH.APPLY_STY", True], "cannot be 'True'"),
         (["--config-file", "nowhere.yaml"], "no config file"),
+        (["INPUT.VALUE_RANGE", "(9,1)"], "of black and of white"),
     ],
 )
 def test_refusals(words, cause):
@@ -100,3 +102,66 @@ def test_bad_yaml(tmp_path, text, cause):
 def test_deep_json(tmp_path):
     (tmp_path / "a.json").write_text("[" * 1_000_000)
     assert "nested too deeply" in refusal(read_json, tmp_path / "a.json", limits.LIST_BYTES)
+
+
+@pytest.mark.parametrize(
+    "words", [["[random_flip,normalize]"], ["[random_flip,", "normalize]"], ["('random_flip','normalize',)"]]
+)
+def test_a_list_typed_as_in_yaml_or_python(words):
+    assert from_command_line("INPUT.TRANSFORMS", *words).INPUT.TRANSFORMS == ("random_flip", "normalize")
+
+
+@pytest.mark.parametrize("name", ["2021_03", "010", "2024-01-05", "1.10", "no", "1e3", "12:30"])
+def test_a_domains_name_stays_text(tmp_path, name):
+    (tmp_path / "a.yaml").write_text(f"DATASET:\n  TARGET_DOMAINS: [{name}]\n  SOURCE_DOMAINS: {name}")
+    in_a_file = from_command_line("--config-file", tmp_path / "a.yaml").DATASET
+    in_pairs = from_command_line("DATASET.TARGET_DOMAINS", f"[{name}]", "DATASET.SOURCE_DOMAINS", f"({name},)").DATASET
+    assert {node[key] for node in (in_a_file, in_pairs) for key in ("TARGET_DOMAINS", "SOURCE_DOMAINS")} == {(name,)}
+    (tmp_path / "sweep.yaml").write_text(f"trainers: [ERM]\ndatasets: [folder]\ntargets: [{name}]")
+    assert read_grid(tmp_path / "sweep.yaml").runs({})[0].settings["DATASET.TARGET_DOMAINS"] == [name]
+
+
+def test_a_grids_folders_are_named_by_value(tmp_path):
+    (tmp_path / "sweep.yaml").write_text(
+        "trainers: [ERM]\ndatasets: [folder]\ngrid: {OPTIM.LR: 0.010, OPTIM.SGD_NESTEROV: yes}"
+    )
+    assert read_grid(tmp_path / "sweep.yaml").runs({})[0].folder.parts[2] == "ERM,LR=0.01,SGD_NESTEROV=True"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"MODEL.BACKBONE.WEIGHTS": "mine.pt"}, "WEIGHTS would not be used"),
+        ({"INPUT.PIXEL_MEAN": (124, 116, 104)}, "Divide it by 255"),
+        ({"INPUT.PIXEL_STD": (58, 57, 57)}, "Divide it by 255"),
+        ({"DATASET.NAME": "SSDGPACS", "DATASET.LAYOUT": "class"}, "DATASET.LAYOUT is for SSDGFolder"),
+    ],
+)
+def test_a_setting_that_a_run_would_not_honour_is_refused(images, tmp_path, changes, cause):
+    assert cause in refusal(train, images, tmp_path, changes)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--resume", "other"], "with --model-dir"),
+        (["INPUT.SIZE", 64], "trained with INPUT.SIZE (16, 16)"),
+        (["--backbone", "resnet50"], "MODEL.BACKBONE.NAME test_resnet"),
+        (["--trainer", "ERM"], "TRAINER.NAME SemAlign"),
+    ],
+)
+def test_eval_only_refuses_what_it_cannot_honour(trained, words, cause):
+    assert cause in refusal(evaluate, trained, *words)
+
+
+def test_eval_only_takes_the_runs_own_settings_and_names_the_model(trained, said):
+    evaluate(
+        trained,
+        "--dataset-config-file",
+        "configs/datasets/folder_paper.yaml",
+        "INPUT.SIZE",
+        16,
+        "DATASET.NUM_LABELED",
+        18,
+    )
+    assert f"Model: {trained}, epoch 6: test_resnet at 16 x 16 px" in said()

@@ -1,13 +1,17 @@
 from html.parser import HTMLParser
+from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
 import torch
+from matplotlib import font_manager
 from PIL import Image
 from sklearn.metrics import calinski_harabasz_score
 from support import TINY, make_folder, pairs, refusal, run, train
 from torch.nn import functional as F
 
+from semalign.figures.lettering import caption, lettering
 from semalign.figures.measures import fisher_ratio, grad_cam
 from semalign.models.backbone import Backbone, BackboneSpec
 from semalign.models.classifier import Classifier
@@ -77,7 +81,7 @@ def test_the_page_stands_alone_and_names_stay_text(tmp_path):
 
 def test_several_runs_even_with_nothing_to_evaluate_on(images, tmp_path):
     train(images, tmp_path / "erm", {"TRAINER.NAME": "ERM"})
-    train(images, tmp_path / "untested", {"TRAINER.NAME": "FixMatch"}, base=TINY)
+    train(images, tmp_path / "untested", {"TRAINER.NAME": "FixMatch", "DATASET.VAL_PERCENT": 0}, base=TINY)
     run("visualize", tmp_path / "erm", tmp_path / "untested", "--output-dir", tmp_path / "figures")
     drawn = {name: {path.stem for path in (tmp_path / "figures" / name).glob("*.png")} for name in ("", "run1", "run2")}
     assert drawn == {"": {"curves", "tsne"}, "run1": FIGURES - {"prototypes"}, "run2": {"curves", "augmentations"}}
@@ -90,3 +94,21 @@ def test_the_demo_draws_each_digit_once_and_ends_with_its_page(tmp_path, said):
     assert len({path.name for path in files}) == len(files) == 1797
     assert np.asarray(Image.open(files[0])).std() > 10
     assert (tmp_path / "run/figures/index.html").exists()
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_names_that_no_font_has_are_numbers_that_the_page_explains(tmp_path, monkeypatch):
+    monkeypatch.setattr(font_manager, "findSystemFonts", list)
+    root = make_folder(tmp_path / "images", ["a", "b", "c", "d", "鹅"], ["猫", "鸭", "fox"])
+    train(root, tmp_path / "run", {"DATASET.NUM_LABELED": 24})
+    run("visualize", tmp_path / "run")
+    assert "#1猫#2鸭#3鹅" in Page(tmp_path / "run/figures/index.html").text
+
+
+def test_an_installed_font_that_has_the_letters_is_used(monkeypatch):
+    stix = Path(matplotlib.get_data_path(), "fonts/ttf/STIXGeneral.ttf")
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [str(stix)])
+    with lettering(["の", "猫", "cat"]) as numbers:
+        assert (numbers, caption("の"), caption("猫")) == ({"猫": "#1"}, "の", "#1")
+        assert matplotlib.rcParams["font.family"][-1] == "STIXGeneral"
+    assert "STIXGeneral" not in matplotlib.rcParams["font.family"]

@@ -1,19 +1,13 @@
 """SSDGFolder: the user's own images."""
 
 import shutil
-import unicodedata
+from pathlib import Path
 
 import pytest
 from PIL import Image
-from support import ENGINES, TINY, config, make_folder, refusal, run, train
+from support import ENGINES, TINY, make_folder, read, refusal, run, train
 
-from semalign.data.dataset import NO_LABEL
-from semalign.data.readers import read_dataset
 from semalign.errors import SemAlignError
-
-
-def read(root, changes=None):
-    return read_dataset(config(root, changes, base=TINY))
 
 
 def test_clutter_is_ignored(own_images, images):
@@ -60,56 +54,113 @@ def test_one_class_spelt_two_ways_is_refused(own_images):
     assert "'Cat' and 'cat'" in refusal(read, own_images)
 
 
-TABLE = "path,label,domain\na/cat/0.png,café,x\na/dog/é 1.png,dog,x\nb/cat/0.png,,y\nb/dog/0.png,dog,y\n"
-
-
-@pytest.fixture
-def with_table(own_images):
-    (own_images / "a/dog/1.png").rename(own_images / "a/dog/é 1.png")
-
-    def read_table(content):
-        (own_images / "labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read(own_images, {"DATASET.TABLE": "labels.csv"})
-
-    return read_table
+def move_into(root, pattern):
+    """Lay the shared images out again: `pattern` makes a folder from a domain, a class and a number."""
+    for path in sorted(root.glob("?/*/*.png")):
+        folder = root / "new" / pattern(path.parts[-3], path.parts[-2], int(path.stem))
+        folder.mkdir(parents=True, exist_ok=True)
+        path.rename(folder / f"{path.parts[-3]}{path.parts[-2]}{path.name}")
+    return root / "new"
 
 
 @pytest.mark.parametrize(
-    "content",
-    [
-        TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
-        TABLE.replace(",", ";"),
-        TABLE.replace(",", "\t"),
-        TABLE.replace(",", " , ").replace("\n", "\n\n,,\n"),
-        TABLE.replace("/", "\\"),
-        TABLE.replace("path,label,domain", '"Path","Label","Domain",notes'),
-        unicodedata.normalize("NFD", TABLE),
-    ],
+    "parts", [("train", "valid", "test"), ("Training", "val2017", "Test set"), ("seg_train", "seg_val", "seg_test")]
 )
-def test_a_table_as_people_save_it(with_table, content):
-    clean = with_table(TABLE)
-    assert clean.class_names == ["café", "dog"]
-    assert [(item.path, item.label) for item in clean.split.unlabeled] == [("b/cat/0.png", NO_LABEL)]
-    assert with_table(content) == clean
-
-
 @pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (TABLE.encode("cp1252"), "Save it as UTF-8"),
-        (TABLE.encode("utf-16"), "Save it as UTF-8"),
-        (TABLE.partition("\n")[2], "must name the columns"),
-        (TABLE + "a/cat/0.png,dog,x\n", "line 6 lists a/cat/0.png again"),
-        (TABLE + "a/cat/1.png,N/A,x\n", "is 'N/A' a class?"),
-        (TABLE + "a/cat/1.png,big,cat,x\n", "more cells than the header"),
-        (TABLE + 'a/cat/1.png,"cat,x\n', "not valid CSV"),
-        ("", "must name the columns"),
-        (TABLE.partition("\n")[0], "no rows below its header"),
-        (TABLE + "a/cat/1.png,cat\0,x\n", "line 6 has a control character"),
-    ],
+    "layout", ["{part}/{name}", "{part}/{domain}/{name}", "{domain}/{part}/{name}", "{name}/{part}"]
 )
-def test_a_doubtful_table_is_refused(with_table, content, cause):
-    assert cause in refusal(with_table, content)
+def test_parts_are_trained_on_held_out_and_scored(own_images, parts, layout):
+    root = move_into(own_images, lambda d, name, n: layout.format(domain=d, name=name, part=parts[max(0, n - 3)]))
+    dataset = read(root)
+    assert dataset.class_names == ["cat", "dog", "fox"]
+    for items, part, count in zip([dataset.train, dataset.val, dataset.test], parts, [48, 12, 12], strict=True):
+        assert (len(items), all(part in item.path.split("/") for item in items)) == (count, True)
+
+
+def test_a_test_part_is_named_in_the_result_and_may_be_named_as_the_target(own_images, tmp_path):
+    parts = {"a": "valid", "b": "train", "c": "train", "d": "test"}
+    root = move_into(own_images, lambda domain, name, _: f"{parts[domain]}/{name}")
+    result = train(root, tmp_path / "run", {"DATASET.TARGET_DOMAINS": "test"}, base=TINY)
+    assert (result["evaluated_on"], result["scored_on"]["images"]) == ("the test images", 18)
+    assert result["split"]["labeled"] == 36
+    assert "DATASET.LAYOUT domain/class" in refusal(read, root, {"DATASET.TARGET_DOMAINS": "valid"})
+
+
+def test_a_test_folder_without_classes_is_not_trained_on(own_images, said):
+    dataset = read(move_into(own_images, lambda domain, name, _: f"train/{name}" if domain == "a" else "test"))
+    assert (len(dataset.train + dataset.val), dataset.test) == (18, [])
+    assert "neither trained on nor scored: 54" in said()
+
+
+def test_a_test_folder_among_the_domains_is_not_trained_on_unasked(own_images):
+    (own_images / "d").rename(own_images / "test")
+    assert "--source-domains" in refusal(read, own_images)
+    assert read(own_images, {"DATASET.TARGET_DOMAINS": "test"}).sources == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("pattern", "layout"), [("{name}/{kind}", "class/images"), ("{kind}/{name}", "images/class")])
+def test_images_beside_masks_are_refused_with_the_choice(own_images, pattern, layout):
+    root = move_into(own_images, lambda d, name, _: pattern.format(name=name, kind="masks" if d == "a" else "images"))
+    assert f"DATASET.LAYOUT {layout};" in refusal(read, root)
+    dataset = read(root, {"DATASET.LAYOUT": layout})
+    assert (dataset.class_names, len(dataset.train + dataset.val)) == (["cat", "dog", "fox"], 54)
+
+
+def test_the_log_begins_with_the_reading_and_a_key_chooses_the_other(own_images, tmp_path):
+    root = move_into(own_images, lambda domain, name, _: f"{name}/day{'abcd'.index(domain) % 2}")
+    for layout, domains, classes in [
+        ("auto", "cat, dog, fox", "day0, day1"),
+        ("class/domain", "day0, day1", "cat, dog, fox"),
+        ("class/any", "none", "cat, dog, fox"),
+    ]:
+        train(root, tmp_path / domains, {"DATASET.LAYOUT": layout, "TRAIN.MAX_STEPS": 1}, base=TINY)
+        assert (tmp_path / domains / "log.txt").read_text().startswith(f"Domains: {domains}\nClasses: {classes}\n")
+
+
+@pytest.mark.parametrize("name", ["_unlabeled", "Unlabeled images", "UNLABELLED", "unlabeled_2", "no label", "-1"])
+def test_folders_of_unlabeled_images(own_images, name):
+    (own_images / "a/fox").rename(own_images / "a" / name)
+    dataset = read(own_images)
+    assert (dataset.class_names, len(dataset.split.unlabeled)) == (["cat", "dog", "fox"], 6)
+
+
+def test_unlabeled_images_beside_one_domain_are_its_own_but_among_several_could_be_the_targets(own_images):
+    (own_images / "d/cat").rename(own_images / "unlabeled")
+    assert "Found: unlabeled/0.png" in refusal(read, own_images)
+    for domain in "bcd":
+        shutil.rmtree(own_images / domain)
+    assert {item.domain for item in read(own_images).split.unlabeled} == {"a"}
+
+
+def test_a_folder_that_could_be_a_class_is_refused_with_the_cure(own_images):
+    (own_images / "a/fox").rename(own_images / "a/none")
+    assert "DATASET.LITERAL_LABELS True" in refusal(read, own_images)
+    assert "none" in read(own_images, {"DATASET.LITERAL_LABELS": True}).class_names
+
+
+def test_our_own_output_is_never_data(own_images, monkeypatch, said):
+    monkeypatch.chdir(own_images)
+    before = read(own_images)
+    train(".", Path("output"))
+    run("visualize", "output")
+    run("visualize", "output", "output")
+    run("export", "output", "--output", "model.safetensors")
+    said()
+    assert read(own_images) == before
+    assert "Warning" not in said()
+
+
+def test_files_that_are_no_images_and_dangling_links_are_counted_and_named(own_images, tmp_path, said):
+    (own_images / "a/cat/0.png").rename(own_images / "a/cat/no_suffix")
+    (own_images / "a/owl").mkdir()
+    (own_images / "a/owl/drawing.svg").write_text("<svg/>")
+    (own_images / "e").symlink_to(tmp_path / "unmounted")
+    (own_images / "a/cat/notes.txt").write_text("x")
+    result = train(own_images, tmp_path / "run")
+    assert (result["passed_over"], result["split"]["unlabeled"]) == (2, 36)
+    assert "2 (a/owl/drawing.svg, e)" in said()
+    run("check", "--root", own_images)
+    assert "No faults" not in said()
 
 
 def test_check_shows_counts_and_prompts(images, said):

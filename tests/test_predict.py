@@ -1,17 +1,21 @@
 """From a run folder to predictions: in Python, on the command line, and exported."""
 
 import csv
+import itertools
 import json
+import re
 import shutil
 
+import imagecodecs
 import numpy as np
 import onnxruntime
 import pytest
 import torch
 from PIL import Image
-from support import STUDY, make_folder, refusal, run, same_weights, spawn, train
+from support import REPOSITORY, STUDY, make_folder, refusal, run, same_weights, spawn, train
 
 import semalign
+from semalign.models.classifier import Classifier
 
 
 def test_train_from_python_is_the_command(images, trained, tmp_path):
@@ -84,3 +88,71 @@ def test_onnxruntime_gives_torchs_predictions_at_any_batch_size(images, tmp_path
         expected = [[each.probabilities[name] for name in names] for each in semalign.load(tmp_path).predict(pixels)]
         assert np.allclose(probabilities, expected, atol=1e-4)
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "shape", [(5000,), (1, 5000), (5000, 1), (8, 768), (600, 768), (400, 3), (8, 400, 3), (3, 20, 20)]
+)
+def test_a_files_bytes_or_a_flattened_batch_is_no_image(trained, shape):
+    assert "RGB arrays" in refusal(semalign.load(trained).predict, np.zeros(shape, np.uint8))
+
+
+def test_grey_and_oblong_arrays_are_images(trained):
+    arrays = [np.zeros(shape, np.uint8) for shape in [(20, 20), (480, 640), (16, 48, 3), (20, 500, 3), (9, 9, 4)]]
+    assert len(semalign.load(trained).predict(arrays)) == 5
+
+
+@pytest.mark.parametrize(("style", "header"), [("table", 2), ("csv", 1), ("jsonl", 0)])
+def test_rows_appear_as_they_are_made(images, trained, monkeypatch, said, style, header):
+    logits_of, batches = Classifier.logits_of, itertools.count()
+
+    def stop_in_the_second_batch(self, features):
+        if next(batches):
+            raise KeyboardInterrupt
+        return logits_of(self, features)
+
+    monkeypatch.setattr(Classifier, "logits_of", stop_in_the_second_batch)
+    with pytest.raises(KeyboardInterrupt):
+        run("predict", trained, images, "--format", style)
+    assert len(said().splitlines()) == header + 64
+
+
+def test_a_bad_argument_is_refused_before_any_row(images, trained, tmp_path, said):
+    assert "There are no images in" in refusal(run, "predict", trained, images, tmp_path)
+    assert "There is no file or folder" in refusal(run, "predict", trained, images, tmp_path / "typo")
+    assert said() == ""
+
+
+def awkward_copies(image, folder):
+    exif, pixels = Image.Exif(), np.asarray(image)
+    exif[0x0112] = 6
+    image.resize((50, 21)).save(folder / "oblong.jpg")
+    image.resize((31, 20)).rotate(90, expand=True).save(folder / "rotated.jpg", exif=exif)
+    image.convert("L").rotate(90).save(folder / "rotated.tif", exif=exif)
+    Image.fromarray(np.dstack([pixels, pixels[..., 0]])).save(folder / "transparent.png")
+    image.convert("P").save(folder / "palette.gif", transparency=image.convert("P").getpixel((0, 0)))
+    image.convert("L").save(folder / "profile.png", icc_profile=imagecodecs.cms_profile("gray", gamma=1.0))
+    Image.fromarray(257 * pixels[..., 0].astype(np.uint16)).save(folder / "grey16.png")
+    Image.fromarray(pixels[..., 0] / np.float32(255)).save(folder / "float.tif")
+    (folder / "colour16.png").write_bytes(imagecodecs.png_encode(257 * pixels.astype(np.uint16)))
+    for ending in ("webp", "bmp", "ppm", "avif", "jp2"):
+        image.save(folder / f"plain.{ending}")
+    return sorted(folder.iterdir())
+
+
+@pytest.mark.parametrize("changes", [{}, {"INPUT.FIT": "crop", "INPUT.VALUE_RANGE": (0, 65535)}])
+def test_the_guides_onnx_recipe_gives_predicts_probabilities(images, tmp_path, monkeypatch, changes):
+    monkeypatch.chdir(tmp_path)
+    train(images, tmp_path / "output/run", changes | {"INPUT.SIZE": (16, 24)})
+    run("export", "output/run", "--format", "onnx")
+    guide = (REPOSITORY / "docs/your-own-images.md").read_text("utf-8")
+    recipe = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[-1]
+    assert "semalign" not in recipe
+    (tmp_path / "new").mkdir()
+    for prediction in semalign.load("output/run").predict(
+        awkward_copies(Image.open(images / "d/dog/0.png"), tmp_path / "new")
+    ):
+        shutil.copy(prediction.path, "one_more.jpg")
+        exec(recipe, names := {})
+        expected = [prediction.probabilities[name] for name in names["names"]]
+        assert np.allclose(names["probabilities"], expected, atol=1e-4), prediction.path

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from scipy import stats
-from support import refusal, run
+from support import TINY, make_folder, refusal, run, train
 
 from semalign.study.plan import Planned, write_plan
 
@@ -18,6 +18,7 @@ def write(trained, tmp_path):
     template = json.loads((trained / "result.json").read_text())
     template |= {"dataset": "SSDGPACS", "num_labeled": 210, "classes": list("tuvwxyz"), "departures": {}}
     template["split"]["origin"] = "found"
+    del template["folder"]
 
     def write_seed(label, seed, accuracy, targets=TARGETS, **changes):
         for target, offset in zip(targets, [-9, 3, 12, -6], strict=False):
@@ -61,6 +62,7 @@ def test_mean_deviation_gap_and_paired_interval(write, report):
 def test_missing_runs_are_counted_and_do_not_tilt_the_mean(write, report, tmp_path):
     write("SemAlign", 4, 10, TARGETS[:3])
     assert "SemAlign 82.0 ± 2.2 (3/4)" in report()
+    assert "SemAlign, seed 4 (art_painting, cartoon, photo)" in report()
     write_plan(tmp_path, {Planned("SSDGPACS", 210, ("photo",), 5)})
     assert "FixMatch 73.0 ± 2.9 (3/5)" in report()
 
@@ -76,6 +78,7 @@ def test_the_average_over_datasets(write, report):
         classes=[0] * 10,
     )
     assert "SemAlign 82.0 ± 2.2 60.0 70.0 (1/3)" in report()
+    assert "(m/n)" in report()
 
 
 @pytest.mark.parametrize(
@@ -131,3 +134,54 @@ def test_the_latex_compiles(write, report, tmp_path):
     (tmp_path / "a.tex").write_text(f"\\documentclass{{article}}\\begin{{document}}\n{tables}\n\\end{{document}}")
     subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, stdin=subprocess.DEVNULL, check=True)
     assert (tmp_path / "a.pdf").exists()
+
+
+def test_runs_with_other_sources_have_a_column_of_their_own(write, report):
+    write("SemAlign", 1, 60, ["photo"], sources=["cartoon", "sketch"], num_labeled=140)
+    write("SemAlign", 1, 40, ["photo"], sources=["cartoon"], num_labeled=70)
+    text = report()
+    assert "Method PACS from cartoon† PACS from cartoon+sketch† PACS\n" in text
+    assert "SemAlign 31.0 51.0 82.0 ± 2.2" in text
+
+
+def test_a_score_on_held_out_images_is_titled_so_and_not_held_to_the_paper(write, report):
+    write("DGWM", 1, 50, evaluated_on="held-out source images", departures={"TEST.SPLIT": "val"})
+    (table,) = [table for table in report().split("\n\n") if "DGWM" in table]
+    assert table.startswith("Held-out source accuracy (%)")
+
+
+def test_two_versions_of_a_users_method_are_two_rows_and_a_collapse_is_named(write, report):
+    write("Mine", 1, 50, method_files={"code": "aaaaaa"}, predicts_only="dog")
+    write("Mine", 2, 60, method_files={"code": "bbbbbb"})
+    text = report()
+    assert "Mine, code aaaaaa 50.0 (1/3)\nMine, code bbbbbb 60.0 (1/3)" in text
+    assert "predicting one class only: Mine, code aaaaaa, seed 1" in text
+
+
+def sweep_on(root, folder, seeds):
+    """As a sweep with all labels leaves it. Returns the accuracies."""
+    folder.mkdir(parents=True)
+    write_plan(folder, {Planned("SSDGFolder", -1, (target,), seed) for target in "ab" for seed in seeds})
+    changes = {"TRAINER.NAME": "ERM", "TRAIN.MAX_STEPS": 1, "TRAIN.EPOCH_STEPS": "auto"}
+    runs = [(target, changes | {"DATASET.TARGET_DOMAINS": target, "SEED": seeds[0]}) for target in "ab"]
+    return [train(root, folder / target, changes, base=TINY)["accuracy"] for target, changes in runs]
+
+
+def test_each_folder_is_one_column_named_for_it_with_its_own_seeds(tmp_path, said):
+    leaves, pets = (make_folder(tmp_path / name, "abc", seed=seed) for seed, name in enumerate(["leaves", "pets"]))
+    shutil.rmtree(pets / "a/cat")  # so that its runs differ in their labels, groups and balance
+    first, second = sweep_on(leaves, tmp_path / "runs/1", [1]), sweep_on(pets, tmp_path / "runs/2", [2, 3])
+    said()
+    run("report", tmp_path / "runs")
+    text = " ".join(said().split())
+    assert "Target accuracy (%), all labels Method leaves† pets† " in text
+    assert f"ERM† {sum(first) / 2:.1f} {sum(second) / 2:.1f} (1/2)" in text
+    assert "Seeds: leaves: 1; pets: 2, 3." in text
+
+
+def test_two_folders_of_one_name_are_apart(tmp_path, said):
+    for seed in (1, 2):
+        sweep_on(make_folder(tmp_path / str(seed) / "images", "abc", seed=seed), tmp_path / f"runs/{seed}", [seed])
+    said()
+    run("report", tmp_path / "runs", "--format", "csv")
+    assert len({row["column"] for row in csv.DictReader(said().splitlines())}) == 2

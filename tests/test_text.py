@@ -1,13 +1,16 @@
 import json
+import logging
+import random
 import string
 import sys
 
 import numpy as np
 import pytest
 import torch
-from support import config, refusal, train
+from support import STUDY, config, make_folder, refusal, train
 from torch.nn import functional as F
 
+import semalign
 from semalign.errors import SemAlignError
 from semalign.models import text
 from semalign.models.prompts import TEMPLATES, class_prompts
@@ -114,3 +117,27 @@ def test_the_controls_take_the_language_away(tmp_path):
     assert torch.equal(prototypes("text"), torch.eye(5))
     assert (prototypes("shuffled").trace(), prototypes("shuffled").sum(0).tolist()) == (0, [1] * 5)
     assert torch.allclose(prototypes("random") @ prototypes("random").T, torch.eye(5), atol=1e-6)
+
+
+def test_names_that_the_encoder_cannot_tell_apart_are_refused(tiny_clip, tmp_path):
+    root = make_folder(tmp_path / "images", classes=["猫", "鸭", "fox"])
+    changes = {"TRAINER.SEMALIGN.PROTOTYPES": "text", "TRAINER.SEMALIGN.TEXT_ENCODER": tiny_clip[0]}
+    assert "cannot tell the classes 猫, 鸭 apart" in refusal(train, root, tmp_path / "run", changes)
+    (tmp_path / "words.yaml").write_text("猫: a cat\n鸭: a duck", encoding="utf-8")
+    assert train(root, tmp_path / "run", changes | {"TRAINER.SEMALIGN.DESCRIPTIONS": tmp_path / "words.yaml"})
+
+
+def test_training_leaves_the_callers_generators_and_logging_as_they_were(tiny_clip, images, tmp_path, monkeypatch):
+    import transformers
+
+    def state():
+        generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+        logs = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+        return generators, logs, logging.root.level, list(logging.root.handlers), torch.get_num_threads()
+
+    monkeypatch.setenv("SEMALIGN_CACHE", str(tmp_path / "cache"))
+    changes = {"TRAINER.SEMALIGN.PROTOTYPES": "text", "TRAINER.SEMALIGN.TEXT_ENCODER": tiny_clip[0]}
+    before = state()
+    semalign.train(images, tmp_path / "run", settings=STUDY | changes).predict(images / "d")
+    refusal(semalign.train, images, tmp_path / "other", settings=STUDY | {"DATALOADER.TRAIN_X.BATCH_SIZE": 2})
+    assert state() == before

@@ -77,7 +77,7 @@ def test_other_settings_or_images_are_refused_and_the_old_run_is_untouched(own_i
     assert "OPTIM.LR was 0.003, now 0.1" in message
     assert "SEED was 1, now 2" in message
     (own_images / "a/cat/0.png").unlink()
-    assert "training images was" in refusal(train, own_images, folder, engine=engine)
+    assert "1 missing (a/cat/0.png)" in refusal(train, own_images, folder, engine=engine)
     assert snapshot(folder) == before
 
 

@@ -39,6 +39,8 @@ def read_folder(cfg: CfgNode) -> Dataset:
         raise SemAlignError(f"The sources in {contents.root} need labeled images of two classes or more{beside}.")
     if targets and not _labeled(target):
         raise SemAlignError(f"The target {some(targets)} has no labeled image to test on. Leave out --target-domains.")
+    if unscored := len(target) - len(_labeled(target)):
+        logger.info(f"Test images without a label, which are neither trained on nor scored: {unscored:,}.")
     report_gaps(pool + target, class_names)
 
     dataset = Dataset(

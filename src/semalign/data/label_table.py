@@ -23,14 +23,26 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # among more, a few accents are too little to go by
 _HEADER_WITHIN = 50  # rows
 _ROLES = ("path", "label", "domain")
-_HEADERS = {  # without spaces and case; for the path, the better names first
-    "path": "path filepath imagepath imgpath relativepath fullpath filename imagefile imagefilename imagename imgname "
-    "fname file image img picture photo paths files filenames images imageid name id",
-    "label": "label labels labelname labelid class classes classname classlabel classid category categoryname "
-    "categoryid target y gt groundtruth annotation tag species breed diagnosis",
-    "domain": "domain domains domainname domainid site siteid source hospital center centre camera scanner device "
-    "location environment env style",
-    "part": "split set subset partition part phase usage dataset",
+# Without spaces and case. A later line counts only where no column has a name of an earlier one.
+_HEADERS = {
+    "path": [
+        "path",
+        "filepath imagepath imgpath relativepath fullpath paths",
+        "filename imagefile imagefilename imagename imgname fname file files filenames",
+        "image img images picture photo",
+        "imageid name id",
+    ],
+    "label": [
+        "label labels labelname labelid class classes classname classlabel classid category categoryname categoryid",
+        "target groundtruth gt annotation tag species breed diagnosis",
+        "y",
+    ],
+    "domain": [
+        "domain",
+        "domains domainname domainid site siteid source hospital center centre environment env",
+        "camera scanner device location style",
+    ],
+    "part": ["split set subset partition part phase usage dataset"],
 }
 
 
@@ -128,14 +140,11 @@ def _named_places(header: list[str], column_names: Sequence[str]) -> dict[str, l
 
 def _usual_places(header: list[str]) -> dict[str, list[int]]:
     names = ["".join(words_of(cell)) for cell in header]
-    places = {
-        role: [at for usual in usuals.split() for at, name in enumerate(names) if name == usual]
-        for role, usuals in _HEADERS.items()
-    }
-    for role in ("path", "domain"):
-        if places[role] and (role == "path" or names[places[role][0]] == role):
-            places[role] = [at for at in places[role] if names[at] == names[places[role][0]]]
-    return places
+
+    def places(usual_names: str) -> list[int]:
+        return [at for usual in usual_names.split() for at, name in enumerate(names) if name == usual]
+
+    return {role: next(filter(None, map(places, ranks)), []) for role, ranks in _HEADERS.items()}
 
 
 def _choose_columns(places: dict[str, list[int]], header: list[str], rows: list[Row], path: Path) -> dict[str, int]:
@@ -143,13 +152,19 @@ def _choose_columns(places: dict[str, list[int]], header: list[str], rows: list[
         return [row[at].strip() if at < len(row) else "" for _, row in rows]
 
     def says_the_same(first: int, other: int) -> bool:
-        return (
-            len(set(zip(column(first), column(other), strict=True))) == len({*column(first)}) == len({*column(other)})
-        )
+        pairs = set(zip(column(first), column(other), strict=True))
+        return len(pairs) == len(set(column(first))) == len(set(column(other)))
 
-    if len(labels := places["label"]) > 1 and header[labels[0]].strip().casefold() == "label":
+    def is_named(at: int, name: str) -> bool:
+        return header[at].strip().casefold() == name
+
+    if len(labels := places["label"]) > 1 and is_named(labels[0], "label"):  # as with a number beside each name
         places["label"] = [labels[0], *(at for at in labels[1:] if not says_the_same(labels[0], at))]
-    places["part"] = [at for at in places.get("part", []) if len(set(map(part_named, {*column(at)})) - {None}) > 1]
+    if "part" in places:  # the columns were sought, not named
+        # A source or a location with a value for nearly every image is no domain.
+        few = max(10, len(rows) // 2)
+        places["domain"] = [at for at in places["domain"] if is_named(at, "domain") or len(set(column(at))) <= few]
+        places["part"] = [at for at in places["part"] if len(set(map(part_named, set(column(at)))) - {None}) > 1]
     for role, found in places.items():
         if len(found) > 1:
             example = [header[places[each][0]].strip() for each in _ROLES if places.get(each)]

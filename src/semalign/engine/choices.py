@@ -7,7 +7,7 @@ from yacs.config import CfgNode
 
 from semalign.config.option import AUTO
 from semalign.config.tree import Settings, flatten, frozen
-from semalign.data.dataset import Dataset, Item
+from semalign.data.dataset import NO_LABEL, Dataset, Item
 
 FEWEST_EPOCH_STEPS, MOST_EPOCH_STEPS = 10, 200
 _MOST_IMBALANCE = 1.5  # the largest class over the smallest
@@ -16,14 +16,10 @@ _MOST_GROUPS = 6
 
 
 def own_choices(dataset: Dataset, cfg: CfgNode) -> Settings:
-    """They read the labels that training may read, and no hidden one."""
-    labeled, loader = dataset.split.labeled, cfg.DATALOADER.TRAIN_X
-    sizes = Counter(item.label for item in labeled).values()
+    sizes = Counter(item.label for item in dataset.split.labeled).values()
     is_imbalanced = max(sizes, default=0) > _MOST_IMBALANCE * min(sizes, default=0)
-    # BatchNorm by domain takes out whatever tells the domains apart, and with unlike shares that is the class.
-    is_pooled = is_imbalanced or _class_shift(labeled) > _MOST_SHIFT or len(dataset.sources) > _MOST_GROUPS
-    is_pooled = is_pooled or bool(sources_that_lack_a_part(dataset))
-    steps = math.ceil(len(dataset.train) / loader.BATCH_SIZE)
+    is_pooled = is_imbalanced or len(dataset.sources) > _MOST_GROUPS or not _sources_are_alike(dataset)
+    steps = math.ceil(len(dataset.train) / cfg.DATALOADER.TRAIN_X.BATCH_SIZE)
     return {
         "DATALOADER.TRAIN_X.BALANCED": is_imbalanced,
         "DATALOADER.TRAIN_X.SAMPLER": "RandomSampler" if is_pooled else "SeqDomainSampler",
@@ -37,10 +33,18 @@ def decided(cfg: CfgNode, choices: Settings) -> CfgNode:
     return frozen(settings | {key: choice for key, choice in choices.items() if settings[key] == AUTO})
 
 
-def sources_that_lack_a_part(dataset: Dataset) -> list[str]:
-    """Those without labeled images, or without unlabeled ones where others have them."""
-    labeled, unlabeled = ({item.domain for item in part} for part in (dataset.split.labeled, dataset.split.unlabeled))
-    return [name for name in dataset.sources if name not in labeled or (unlabeled and name not in unlabeled)]
+def _sources_are_alike(dataset: Dataset) -> bool:
+    """BatchNorm by domain takes out whatever tells the domains apart, and with unlike shares that is the class.
+
+    The shares of images without a label are unknown. Those of hidden labels count, as they do in drawing the split.
+    """
+    parts = [part for part in (dataset.split.labeled, dataset.split.unlabeled) if part]
+    return all(
+        {item.domain for item in part} == set(dataset.sources)
+        and all(item.label != NO_LABEL for item in part)
+        and _class_shift(part) <= _MOST_SHIFT
+        for part in parts
+    )
 
 
 def _class_shift(labeled: list[Item]) -> float:

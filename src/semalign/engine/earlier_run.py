@@ -36,6 +36,7 @@ class EarlierRun:
         self.identity: Settings = record["identity"]
         self.names_its_sources: bool = record.get("names_its_sources", True)
         self.implied = format1.implied_settings(self.identity) if self.is_format_1 else {}
+        self.fingerprint_bytes = format1.FINGERPRINT_BYTES if self.is_format_1 else None
 
     @classmethod
     def behind(cls, output_dir: str, resume: str = "") -> "EarlierRun | None":
@@ -58,7 +59,7 @@ class EarlierRun:
         stored = self.implied | self.identity
         if stored["TRAINER.NAME"] in shipped_methods():
             stored.setdefault(METHOD_CODE, "")
-        identity = settings_identity(cfg, format1.FINGERPRINT_BYTES if self.is_format_1 else None)
+        identity = settings_identity(cfg, self.fingerprint_bytes)
         if changes := identity_changes(stored, identity, cfg.TRAINER.NAME):
             raise self._refusal(f"other settings: {'; '.join(changes[:8])}")
 

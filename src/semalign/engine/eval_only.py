@@ -7,7 +7,6 @@ from semalign.config.load import build_config, last_given, options_of, with_own_
 from semalign.config.option import AUTO, Option
 from semalign.config.tree import Settings, flatten
 from semalign.data.readers import read_dataset
-from semalign.engine import format1
 from semalign.engine.earlier_run import EarlierRun
 from semalign.engine.evaluation import log_scores
 from semalign.engine.run_folder import RunFolder
@@ -83,4 +82,4 @@ def _same_file(name: str, stored: Settings, run: EarlierRun, key: str) -> bool:
     """By its name, for it may have gone since, or else by its content."""
     if key not in stored or Path(name).name == Path(stored[key]).name:
         return True
-    return fingerprint(name, format1.FINGERPRINT_BYTES if run.is_format_1 else None) == run.identity.get(key)
+    return fingerprint(name, run.fingerprint_bytes) == run.identity.get(key)

@@ -72,7 +72,9 @@ def method_files(cfg: CfgNode) -> dict[str, str]:
     return files | ({"code": identity[METHOD_CODE]} if identity[METHOD_CODE] else {})
 
 
-def departures(cfg: CfgNode, expected: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def departures(
+    cfg: CfgNode, expected: Mapping[str, Any] | None = None, most_bytes: int | None = None
+) -> dict[str, Any]:
     """The settings that differ from the protocol's. `expected` has those that follow from the data."""
     options, settings = options_of(find_method(cfg.TRAINER.NAME)), flatten(cfg)
     protocol = {key: settings[key] for key in ("TRAINER.NAME", "DATASET.NAME", "DATASET.PROTOCOL", "OPTIM.MAX_EPOCH")}
@@ -85,7 +87,7 @@ def departures(cfg: CfgNode, expected: Mapping[str, Any] | None = None) -> dict[
         return set(value) if key.endswith((".TRANSFORMS", ".STRONG_TRANSFORMS")) else value
 
     return {
-        key: traceable(settings[key]) if option.is_location else settings[key]
+        key: traceable(settings[key], most_bytes) if option.is_location else settings[key]
         for key, option in options.items()
         if option.changes_result
         and key not in _COORDINATES

@@ -80,7 +80,7 @@ class Manifest:
     def _take(self, stored: list[Item], others: set[Item], digests: dict[str, str]) -> dict[Item, Item]:
         """Each stored image with today's, which leaves `others`: by its path if that still fits, else by content."""
         found = {item: item for item in stored if item in others and digests[item.path] == self.digests[item.path]}
-        others -= found.keys()
+        others.difference_update(found)
         spare = defaultdict(list)
         for item in sorted(others, reverse=True):
             spare[digests[item.path], item.label, item.domain].append(item)

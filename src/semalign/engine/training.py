@@ -98,7 +98,10 @@ class Training:
         own = own_choices(self.dataset, cfg)
         self.cfg = decided(cfg, own)
         choices |= own if cfg.DATASET.PROTOCOL == "own" else {}
-        self.departures = departures(self.cfg, choices | (self.earlier.implied if self.earlier else {}))
+        if self.earlier:  # in its own format's terms, so that it shares a table with the runs beside it
+            self.departures = departures(self.cfg, choices | self.earlier.implied, self.earlier.fingerprint_bytes)
+        else:
+            self.departures = departures(self.cfg, choices)
 
     @property
     def classifier(self) -> Classifier:

@@ -1,0 +1,189 @@
+"""Run folders that the released commit writes, under today's code. They need the repository's history."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from PIL import Image
+from support import (
+    OWN,
+    REPOSITORY,
+    copy,
+    evaluate,
+    make_folder,
+    make_miniature,
+    make_oblongs,
+    pairs,
+    refusal,
+    run,
+    same_weights,
+    share_right,
+)
+
+import semalign
+from semalign.models.backbone import create_network
+
+RELEASE = "fa93166"
+BASE = OWN | {"OPTIM.MAX_EPOCH": 2}
+WEIGHTS = {"MODEL.BACKBONE.PRETRAINED": True, "MODEL.BACKBONE.WEIGHTS": "weights.pt"}
+ON_D = {"DATASET.TARGET_DOMAINS": "d"}
+RUNS = {
+    "copies": BASE
+    | ON_D
+    | WEIGHTS
+    | {"DATASET.ROOT": "copies", "DATASET.NUM_LABELED": 18, "DATASET.SPLIT_DIR": "splits"},
+    "no_target": BASE | {"DATASET.ROOT": "copies", "TRAINER.NAME": "FixMatch"},
+    "oblong": BASE | ON_D | {"DATASET.ROOT": "oblong", "OPTIM.MAX_EPOCH": 10},
+    # Each of these is now read otherwise, or refused, in a new run.
+    "table": BASE | {"DATASET.ROOT": "copies", "DATASET.TABLE": "labels.csv", "INPUT.PIXEL_MEAN": (120, 120, 120)},
+    "parts": BASE | {"DATASET.ROOT": "parts", "DATASET.SKIP_UNREADABLE": True},
+    "pacs": BASE
+    | {"DATASET.ROOT": ".", "DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21},
+}
+SCRIPT = """
+import json, shutil, sys
+from semalign.engine.training import Training
+from semalign.tools import export, train
+
+def save_and_keep(self, save=Training.save):
+    save(self)
+    if len(self.history) == 1:
+        shutil.copytree(self.folder.path, f"broken/{self.folder.path.name}")
+
+Training.save = save_and_keep
+for arguments in json.loads(sys.argv[1]):
+    train.main(arguments)
+export.main(["finished/oblong"])
+"""
+
+
+def command(name, folder):
+    flags = ["--engine", "builtin", "--dataset-config-file", "configs/datasets/folder.yaml"]
+    return [*flags, "--output-dir", f"{folder}/{name}", *pairs(RUNS[name])]
+
+
+def make_inputs(folder):
+    root = make_folder(folder / "copies", each=10)
+    for path in sorted(root.glob("a/*/*.png")):
+        copy(root, path, path.with_stem(f"{path.stem} (1)"))
+    copy(root, "d/cat/0.png", "b/cat/leak.png")
+    copy(root, "b/cat/1.png", "c/dog/twin.png")
+    rows = [
+        f"{path.relative_to(root)},{'-1' if 'fox' in path.parts else path.parts[-2]},x" for path in root.glob("b/*/*")
+    ]
+    (root / "labels.csv").write_text("\n".join(["path,label,site", *rows]))
+    make_oblongs(folder / "oblong")
+    make_folder(folder / "parts", ["train", "test"], ["cat", "none"])
+    for name in ("new.jp2", "phone.heic"):
+        Image.open(root / "a/cat/0.png").save(folder / "parts/train/cat" / name)
+    make_miniature(folder, "pacs")
+    torch.manual_seed(0)
+    padding = {"fc.unused": torch.zeros(17 * 2**20)}  # past the 64 MiB that the release read
+    torch.save(create_network("test_resnet", (16, 16)).state_dict() | padding, folder / "weights.pt")
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    code, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("written")
+    archive = subprocess.run(
+        ["git", "archive", RELEASE, "src", "tools", "configs"], cwd=REPOSITORY, capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip(f"this checkout does not have commit {RELEASE}")
+    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
+    for name in ("tools", "configs"):
+        (code / name).rename(code / "src/semalign" / name)
+    make_inputs(folder)
+    commands = json.dumps([command(name, "finished") for name in RUNS])
+    environment = os.environ | {"PYTHONPATH": str(code / "src")}
+    subprocess.run([sys.executable, "-c", SCRIPT, commands], cwd=folder, env=environment, check=True)
+    assert json.loads((folder / "finished/pacs/run.json").read_text())["format"] == 1
+    return folder
+
+
+@pytest.fixture
+def here(written, tmp_path, monkeypatch):
+    """The runs, to change, beside links to their inputs."""
+    for path in written.iterdir():
+        if path.name in ("finished", "broken"):
+            shutil.copytree(path, tmp_path / path.name)
+        else:
+            (tmp_path / path.name).symlink_to(path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def result(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_same_command_resumes_to_the_releases_weights(here, name, said):
+    split = (here / "broken" / name / "split.json").read_text()
+    run("train", *command(name, "broken"))
+    assert "Resuming from epoch 1" in said()
+    assert same_weights(here / "broken" / name, here / "finished" / name)
+    assert (here / "broken" / name / "split.json").read_text() == split
+    ours, theirs = (result(here / folder / name) for folder in ("broken", "finished"))
+    theirs["departures"].pop("DATASET.TABLE", None)
+    same = ["steps", "split", "departures", *([] if name == "oblong" else ["accuracy", "val_accuracy"])]
+    assert [ours[key] for key in same] == [theirs[key] for key in same]
+    run("train", *command(name, "broken"))
+    assert "already complete" in said()
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name != "oblong"])
+def test_the_same_command_finds_it_finished(here, name, said):
+    before = (here / "finished" / name / "result.json").read_bytes()
+    for _ in ("confirmed by scoring", "on record"):
+        run("train", *command(name, "finished"))
+        assert "already complete" in said()
+    assert (here / "finished" / name / "result.json").read_bytes() == before
+
+
+def test_a_folders_model_now_sees_the_whole_image_and_a_benchmarks_keeps_its_crop(here):
+    folder = here / "finished/oblong"
+    assert result(folder)["accuracy"] == 50
+    assert [share_right(semalign.load(model), "oblong/d") for model in (folder, folder / "model.safetensors")] == [
+        100,
+        100,
+    ]
+    run("train", *command("oblong", "finished"))
+    assert result(folder)["accuracy"] == 100
+    assert semalign.load("finished/pacs").classifier.preprocessing.fit == "crop"
+
+
+def test_it_keeps_its_held_out_images_and_says_which_are_copies(here, said):
+    evaluate("finished/no_target")
+    printed = said()
+    assert f"* accuracy: {result(here / 'finished/no_target')['accuracy']:.1f}%" in printed
+    assert "scored images are copies of training images" in printed
+    evaluate("finished/no_target", "--target-domains", "b")
+    assert "that the model trained on" in said()
+
+
+def test_other_images_are_refused(here, written, said):
+    other = shutil.copytree(written / "oblong", here / "other")
+    Image.new("RGB", (9, 9)).save(other / "a/cat/1.png")
+    assert "1 changed (a/cat/1.png)" in refusal(run, "train", *command("oblong", "finished"), "DATASET.ROOT", other)
+    (other / "a/cat/1.png").unlink()
+    assert "missing (a/cat/1.png" in refusal(run, "train", *command("oblong", "finished"), "DATASET.ROOT", other)
+
+
+def test_its_split_file_loads_in_a_new_run_less_the_copies(here):
+    run("train", *command("copies", "new"))
+    old, new = (json.loads((here / folder / "copies/split.json").read_text()) for folder in ("finished", "new"))
+    set_aside = ("b/cat/leak.png", "b/cat/1.png", "c/dog/twin.png")
+    assert new["train_x"] == [row for row in old["train_x"] if row[0] not in set_aside]
+    assert result(here / "new/copies")["scored_copies"] == 0
+
+
+def test_it_is_reported_under_its_folders_name_and_drawn(here, said):
+    run("report", "finished/oblong")
+    assert "oblong†" in said()
+    run("visualize", "finished/oblong")
+    assert "100.0% on d" in (here / "finished/oblong/figures/index.html").read_text()
