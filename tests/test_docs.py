@@ -11,7 +11,7 @@ from semalign.config.keys import SHARED_OPTIONS
 from semalign.methods import Method, all_methods
 from semalign.study.results import read_columns
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
 def page(name):

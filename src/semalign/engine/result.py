@@ -5,7 +5,6 @@ import statistics
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from semalign.engine.identity import method_files
 from semalign.engine.runtime import device_name
 from semalign.files import FORMATS, traceable
 from semalign.models.prototypes import reads_text
@@ -42,7 +41,7 @@ def describe_run(run: "Training") -> dict[str, Any]:
         "backbone": cfg.MODEL.BACKBONE.NAME,
         "weights": traceable(weights_name(cfg)),
         "text_encoder": traceable(settings.TEXT_ENCODER) if reads_text(settings) else None,
-        "method_files": method_files(cfg),
+        "method_files": run.method_files,
         "precision": cfg.TRAIN.PRECISION,
         "compiled": cfg.TRAIN.COMPILE,
         "departures": run.departures,

@@ -2,10 +2,8 @@
 
 import itertools
 import math
-import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,22 +12,21 @@ from yacs.config import CfgNode
 from semalign.config.load import refuse_unheeded
 from semalign.config.tree import Settings
 from semalign.data.cache import training_range
-from semalign.data.dataset import Dataset, Item
+from semalign.data.dataset import Dataset
 from semalign.data.preprocessing import Preprocessing
-from semalign.data.splits import write_split
-from semalign.data.store import ImageStore
 from semalign.engine import runtime
 from semalign.engine.batches import Batches
 from semalign.engine.checkpoint import checkpoint_path, read_checkpoint, write_checkpoint
 from semalign.engine.choices import decided, own_choices
-from semalign.engine.earlier_run import TRAINING_IMAGES, EarlierRun
-from semalign.engine.evaluation import Scores, find_caveats, only_prediction, reported_images, score, scored_on
-from semalign.engine.identity import departures, located, resolved, settings_identity
-from semalign.engine.manifest import training_digest, write_manifest
+from semalign.engine.earlier_run import EarlierRun
+from semalign.engine.evaluation import Scores, scored_on
+from semalign.engine.final_scores import final_scores
+from semalign.engine.identity import departures, method_files, resolved
 from semalign.engine.meter import EpochMeter
 from semalign.engine.optimization import Optimizers, learning_rate
 from semalign.engine.pixels import DatasetPixels
 from semalign.engine.progress import Progress
+from semalign.engine.recording import record_run
 from semalign.engine.result import describe_images, describe_run
 from semalign.engine.run_folder import RunFolder, read_result
 from semalign.errors import SemAlignError, some
@@ -41,7 +38,6 @@ from semalign.models.classifier import Classifier
 from semalign.models.weights import build_backbone
 
 _FEW_STEPS = 100
-_PROBED_IMAGES = 256
 _FIGURES = ("accuracy", "val_accuracy", "per_class_accuracy")
 
 
@@ -71,6 +67,7 @@ class Training:
         runtime.seed_globals(cfg.SEED)
         self.method = find_method(cfg.TRAINER.NAME)(build_backbone(cfg), dataset.class_names, cfg).to(self.device)
         self.title = title_of(self.method, cfg.TRAINER.NAME)
+        self.method_files = method_files(cfg)  # now, for a file may be edited while the run goes on
         if not self.earlier:
             self.method.check_start()
         self.method.backbone.accelerate(cfg.TRAIN.PRECISION, cfg.TRAIN.COMPILE)
@@ -113,7 +110,7 @@ class Training:
         """Take the run folder, and carry on from its checkpoint if it has one."""
         checkpoint = self._read_other_checkpoint()
         with transcript() as log, self.folder.locked(), ExitStack() as stack:
-            self._record()
+            record_run(self.folder, self.cfg, self.dataset)
             if write_log:
                 stack.enter_context(log.appending_to(self.folder.log))
             if checkpoint_path(self.folder.path).exists():
@@ -176,7 +173,7 @@ class Training:
         )
         if self.cfg.TEST.NO_TEST:
             return
-        scores, figures = self._evaluate()
+        scores, figures = final_scores(self.classifier, self.pixels, self.cfg)
         if before and not was_scored_on and all(before[key] == figures[key] for key in _FIGURES):
             write_json(self.folder.confirmation, self._scored_on)
             _say_complete(before)
@@ -184,35 +181,9 @@ class Training:
         if scores:
             show(scores)
         self._progress.plot("test", {key: figures[key] for key in ("accuracy", "val_accuracy")})
-        result = (before or describe_run(self)) | describe_images(self) | figures
-        write_json(self.folder.result, result | {"history": result.pop("history")})
-
-    def _evaluate(self) -> tuple[Scores | None, dict[str, Any]]:
-        dataset, names = self.dataset, self.dataset.class_names
-        items, name = reported_images(dataset, self.cfg)
-        val_scores = self._score(dataset.val, self.pixels.evaluation)
-        scores = val_scores if items is dataset.val else self._score(items, self.pixels.evaluation)
-        logger.info(f"Evaluate on {name}")
-        caveats = {"unscored_classes": names, "scored_copies": 0, "predicts_only": None}
-        if scores:
-            caveats = find_caveats(scores, items, dataset)
-        if len({item.label for item in items}) < 2:  # too little to show a model that has one answer
-            probed = random.Random(0).sample(dataset.split.labeled, min(_PROBED_IMAGES, len(dataset.split.labeled)))
-            probed += {item.label: item for item in dataset.split.labeled}.values()
-            batch_size = self.cfg.DATALOADER.TEST.BATCH_SIZE
-            caveats["predicts_only"] = only_prediction(
-                score(self.classifier, self.pixels.train, probed, batch_size), names
-            )
-        return scores, caveats | {
-            "accuracy": scores.accuracy if scores else None,
-            "evaluated_on": name,
-            "scored_on": self._scored_on,
-            "val_accuracy": val_scores.accuracy if val_scores else None,
-            "per_class_accuracy": scores.per_class(names) if scores else {},
-        }
-
-    def _score(self, items: list[Item], store: ImageStore) -> Scores | None:
-        return score(self.classifier, store, items, self.cfg.DATALOADER.TEST.BATCH_SIZE) if items else None
+        result = (before or describe_run(self)) | describe_images(self) | figures | {"scored_on": self._scored_on}
+        result["history"] = result.pop("history")  # the long part goes last
+        write_json(self.folder.result, result)
 
     def _introduce(self) -> None:
         cfg, dataset, split = self.cfg, self.dataset, self.dataset.split
@@ -234,27 +205,6 @@ class Training:
             logger.info(f"Not at the paper's settings: {some(self.departures, 12)}")
         if self.total_steps < _FEW_STEPS and not cfg.TRAIN.MAX_STEPS:
             logger.warning(f"{self.total_steps} steps are few. Raise OPTIM.MAX_EPOCH.")
-
-    def _record(self) -> None:
-        """Write what the run is. Under the lock, for another process may have begun one here since the first check."""
-        cfg, dataset = self.cfg, self.dataset
-        earlier = EarlierRun.behind(cfg.OUTPUT_DIR)
-        if earlier:
-            earlier.check_settings(cfg)
-            earlier.check_digest(dataset)
-        else:
-            images = {"DATASET.SOURCE_DOMAINS": dataset.sources, TRAINING_IMAGES: training_digest(dataset)}
-            self.folder.claim(settings_identity(cfg) | images, names_its_sources=bool(cfg.DATASET.SOURCE_DOMAINS))
-        write_split(self.folder.split, dataset.split)
-        if not (self.folder.manifest.exists() or (earlier and earlier.is_format_1)):
-            write_manifest(self.folder.manifest, dataset)
-        settings = located(cfg)
-        for key in ("DATASET.ROOT", "DATASET.SPLIT_DIR"):
-            if settings[key] or key == "DATASET.ROOT":
-                settings[key] = str(Path(settings[key]).expanduser().absolute())
-        if dataset.targets:
-            settings["DATASET.SOURCE_DOMAINS"] = dataset.sources
-        self.folder.write_settings(settings)
 
     def _read_other_checkpoint(self) -> dict[str, Any] | None:
         if not self.cfg.RESUME or RunFolder(self.cfg.RESUME).path.resolve() == self.folder.path.resolve():
