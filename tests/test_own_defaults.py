@@ -28,6 +28,7 @@ from semalign.config.tree import flatten, read_settings
 from semalign.data.dataset import Dataset, Item, Split
 from semalign.data.preprocessing import Preprocessing
 from semalign.engine.choices import own_choices
+from semalign.engine.margins import offsets_from
 from semalign.engine.training import Training
 from semalign.files import read_yaml
 
@@ -102,6 +103,10 @@ def test_a_rare_class_is_drawn_as_often_and_is_scored(tmp_path):
         (root / f"horse/{number}.png").unlink()
     result = train(root, tmp_path / "run", base=OWN)
     assert (result["per_class_accuracy"], result["unscored_classes"]) == ({"dog": 100, "horse": 100}, [])
+    leads = {"dog": [], "horse": []}
+    for each in semalign.load(tmp_path / "run").predict([root / item.path for item in read(root).train]):
+        leads[each.label].append(np.log(each.probability / min(each.probabilities.values())))
+    assert np.mean(leads["horse"]) / np.mean(leads["dog"]) == pytest.approx((90 / 8) ** 0.5, rel=0.1)
     training = Training(
         build_config(OWN, {"DATASET.ROOT": root, "OUTPUT_DIR": tmp_path / "other"}), read(root), "builtin"
     )
@@ -178,3 +183,10 @@ def test_sources_are_pooled_where_their_unlabeled_images_may_differ(tmp_path):
     for path in [*root.glob("a/cat/[2-8].png"), *root.glob("b/dog/[2-8].png")]:
         path.unlink()
     assert sampler(root, hidden) == "RandomSampler"
+
+
+def test_a_class_with_a_ninth_of_the_labels_gets_three_times_the_margin():
+    mean_logits = torch.tensor([[6.0, -4], [-1, 1]])  # margins of 10 and 2
+    shifted = mean_logits + offsets_from(mean_logits, torch.tensor([90, 10]))
+    assert [shifted[0, 0] - shifted[0, 1], shifted[1, 1] - shifted[1, 0]] == pytest.approx([3, 9])
+    assert offsets_from(5 * torch.eye(3), torch.tensor([7, 7, 7])).tolist() == pytest.approx([0, 0, 0])

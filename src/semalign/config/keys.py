@@ -85,7 +85,7 @@ _DATALOADER = {
         choices=("SeqDomainSampler", "RandomSampler"),
         follows_data=True,
     ),
-    "TRAIN_X.BALANCED": Option(False, "draw each class equally often, whatever its size", follows_data=True),
+    "TRAIN_X.BALANCED": Option(False, "draw the classes equally, and give rare ones a wider margin", follows_data=True),
     "TRAIN_U.SAME_AS_X": Option(True, "as many unlabeled images as labeled ones"),
     "TRAIN_U.BATCH_SIZE": Option(48, "unlabeled images in a step, when `SAME_AS_X` is off", minimum=1),
     "TEST.BATCH_SIZE": Option(100, "images in an evaluation pass", minimum=1, changes_result=False),

@@ -22,6 +22,7 @@ from semalign.engine.earlier_run import EarlierRun
 from semalign.engine.evaluation import Scores, scored_on
 from semalign.engine.final_scores import final_scores
 from semalign.engine.identity import departures, method_files, resolved
+from semalign.engine.margins import margin_offsets
 from semalign.engine.meter import EpochMeter
 from semalign.engine.optimization import Optimizers, learning_rate
 from semalign.engine.pixels import DatasetPixels
@@ -82,6 +83,7 @@ class Training:
         self.epochs = math.ceil(self.total_steps / len(self.batches))
         self.history: list[dict[str, Any]] = []
         self.step_seconds: list[float] = []
+        self._offsets: torch.Tensor | None = None
         self._introduce()
 
     def _read_images(self, cfg: CfgNode, dataset: Dataset) -> None:
@@ -103,7 +105,13 @@ class Training:
     @property
     def classifier(self) -> Classifier:
         images, readout = self.cfg.INPUT, self.method.head.readout()
-        return Classifier(self.method.backbone, readout, self.dataset.class_names, images.FIT, images.VALUE_RANGE)
+        model = Classifier(self.method.backbone, readout, self.dataset.class_names, images.FIT, images.VALUE_RANGE)
+        if self.cfg.DATALOADER.TRAIN_X.BALANCED and len(self.history) == self.epochs:
+            if self._offsets is None:
+                labeled, batch_size = self.dataset.split.labeled, self.cfg.DATALOADER.TEST.BATCH_SIZE
+                self._offsets = margin_offsets(model, self.pixels.train, labeled, batch_size).to(self.device)
+            model.bias = model.bias + self._offsets
+        return model
 
     @contextmanager
     def opened(self, *, write_log: bool = True) -> Iterator[None]:
