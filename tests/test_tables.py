@@ -100,9 +100,10 @@ def test_the_sample_tables_give_the_clean_ones_result(real_data):
 @pytest.mark.parametrize(
     ("labels", "classes"),
     [
-        (["0", "1", "0.0", "1.0", "-1"], ["0", "1"]),
+        (["0", "1", "0.0", "1,0", "1.00e+00", "-1"], ["0", "1"]),
         (["1.0", "1.5", "007"], ["007", "1.0", "1.5"]),
         (["tench, Tinca tinca", "hot dog", "dog"], ["dog", "hot dog", "tench, Tinca tinca"]),
+        (["قط", "猫"], ["قط", "猫"]),
         (["Na+", "K+", "other"], ["K+", "Na+", "other"]),
     ],
 )

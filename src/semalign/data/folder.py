@@ -53,7 +53,9 @@ def read_folder(cfg: CfgNode) -> Dataset:
         _labeled(target),
         contents.digests,
         layout=contents.layout,
-        content=digest_of(sorted(f"{contents.digests[path]} {rest}" for path, *rest in contents.entries)),
+        content=digest_of(
+            sorted(f"{contents.digests[e.path]}/{e.class_name}/{e.domain}/{e.part}" for e in contents.entries)
+        ),
         copies=Copies(of_target=leaked + leaked_val, two_labels=disputed + disputed_in_target),
         passed_over=contents.passed_over,
     )

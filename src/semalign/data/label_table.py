@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 from python_calamine import CalamineError, CalamineWorkbook
 
 from semalign import limits
@@ -20,8 +20,10 @@ from semalign.files import read_bytes
 Row = tuple[int, list[str]]  # its line, and its cells
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # among more, a few accents are too little to go by
+# After a byte-order mark, in this order. Detectors that go by statistics misread short tables, even in UTF-8.
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
 _HEADER_WITHIN = 50  # rows
+_DECIMAL = re.compile(r"-?\d{1,15}([.,]\d+|([.,]\d+)?[eE][+-]\d\d)")
 _ROLES = ("path", "label", "domain")
 # Without spaces and case. A later line counts only where no column has a name of an earlier one.
 _HEADERS = {
@@ -104,11 +106,12 @@ def _readings(path: Path) -> Iterator[Iterator[Row]]:
         except CalamineError as error:
             raise SemAlignError(f"{path} is not a workbook that opens: {first_line(error)}. Save it again.") from None
         return
-    text = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
-    if text is None:
-        raise SemAlignError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    for separator in sorted(",;\t|", key=str(text)[:10_000].count, reverse=True):
-        yield _filled(_csv_rows(str(text), separator, path))
+    decoded = UnicodeDammit(content, user_encodings=_ENCODINGS)
+    text = decoded.unicode_markup or ""
+    if decoded.original_encoding in _ENCODINGS[1:] and (garbled := re.search(r"[^\x00-\x7f]{3,}", text)):
+        raise SemAlignError(f"{path} has {garbled[0][:20]!r}, so it is in another code page. Save it as UTF-8.")
+    for separator in sorted(",;\t|", key=text[:10_000].count, reverse=True):
+        yield _filled(_csv_rows(text, separator, path))
 
 
 def _csv_rows(text: str, separator: str, path: Path) -> Iterator[Row]:
@@ -176,10 +179,11 @@ def _choose_columns(places: dict[str, list[int]], header: list[str], rows: list[
 
 
 def _as_names(cells: list[str], literal: bool) -> list[str]:
-    """A column of whole numbers with a gap in it is saved as 1.0, which is the class 1."""
+    """A column of whole numbers with a gap in it is saved as 1.0 or 1.0e+00, which is the class 1."""
     names = {cell: clean_name(cell) for cell in set(cells)}
-    if not literal and not any(re.fullmatch(r"-?\d+[.,]\d*[1-9]\d*", name) for name in names.values()):
-        names = {cell: re.sub(r"^(-?\d+)[.,]0+$", r"\1", name) for cell, name in names.items()}
+    numbers = {cell: float(name.replace(",", ".")) for cell, name in names.items() if _DECIMAL.fullmatch(name)}
+    if not literal and all(number.is_integer() for number in numbers.values()):
+        names |= {cell: str(int(number)) for cell, number in numbers.items()}
     return [names[cell] for cell in cells]
 
 

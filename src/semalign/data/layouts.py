@@ -95,8 +95,9 @@ def _read_folders(steps: list[str], levels: list[str], is_unlabeled: Callable[[s
 
 def _with_domains(entries: list[Entry], root: Path, expected: str) -> list[Entry]:
     """Unlabeled images beside the domains can belong to the only one; among several they could be the target's."""
-    in_a_domain = [entry for entry in entries if entry.domain and not says_unlabeled(entry.path.partition("/")[0])]
-    domains = {entry.domain for entry in in_a_domain}
+    places = {(entry.path.partition("/")[0], entry.domain) for entry in entries}
+    domains = {domain for top, domain in places if domain and not says_unlabeled(top)}
+    domains = domains or {entry.domain for entry in entries}
     strays = [entry for entry in entries if entry.domain not in domains]
     if (lost := [entry for entry in strays if entry.part != "test"]) and len(domains) != 1:
         raise _unexpected(root, expected, lost[0].path)
