@@ -14,7 +14,7 @@ from support import ENGINES, STUDY, TINY, copy, make_folder, refusal, run, same_
 import semalign
 from semalign import limits
 from semalign.data import digests
-from semalign.files import fingerprint
+from semalign.fingerprints import fingerprint
 from semalign.methods import base
 
 
@@ -154,6 +154,16 @@ def test_a_finished_sweep_is_held_to_its_images(own_images, tmp_path, said):
     copy(tmp_path / "other", "d/cat/0.png", own_images / "d/cat/more.png")
     sweep(own_images)
     assert json.loads(result.read_text())["scored_on"]["images"] == 19
+    result.with_name("checkpoint.pt").unlink()
+    sweep(own_images)
+    assert "no checkpoint to score again" in refusal(sweep, tmp_path / "moved")
+
+
+def test_a_result_does_not_outlive_its_model(images, tmp_path):
+    first = train(images, tmp_path)
+    (tmp_path / "checkpoint.pt").unlink()
+    (tmp_path / "result.json").write_text(json.dumps(first | {"accuracy": -1}))
+    assert train(images, tmp_path)["accuracy"] == first["accuracy"]
 
 
 MINE = """

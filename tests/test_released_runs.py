@@ -187,3 +187,13 @@ def test_it_is_reported_under_its_folders_name_and_drawn(here, said):
     assert "oblong†" in said()
     run("visualize", "finished/oblong")
     assert "100.0% on d" in (here / "finished/oblong/figures/index.html").read_text()
+
+
+def test_its_sweep_is_finished_and_its_results_stand(here, said):
+    settings = {key: value for key, value in RUNS["pacs"].items() if key != "DATASET.TARGET_DOMAINS"}
+    (here / "sweep.yaml").write_text(json.dumps({"trainers": ["SemAlign"], "datasets": ["pacs"], "settings": settings}))
+    folder = shutil.copytree(here / "finished/pacs", here / "out/pacs/nlab21/SemAlign/photo/seed1")
+    for expected in ("Scoring again", "1 are finished already\nAll runs are finished"):
+        run("sweep", "sweep.yaml", "--targets", "photo", "--output-dir", "out", "--engine", "builtin")
+        assert expected in said()
+    assert result(folder) == result(here / "finished/pacs")

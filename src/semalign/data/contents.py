@@ -11,7 +11,7 @@ from semalign.data.layouts import find_layout, read_layout
 from semalign.data.listing import list_folder
 from semalign.data.names import ONE_DOMAIN, Entry, check_spellings, missing_labels, part_named
 from semalign.errors import SemAlignError, some
-from semalign.files import locate
+from semalign.fingerprints import locate
 
 
 @dataclass(frozen=True)

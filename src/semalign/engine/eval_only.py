@@ -13,7 +13,7 @@ from semalign.engine.run_folder import RunFolder
 from semalign.engine.stored_model import StoredModel
 from semalign.engine.unseen import Reader
 from semalign.errors import SemAlignError
-from semalign.files import fingerprint
+from semalign.fingerprints import fingerprint
 from semalign.log import transcript
 from semalign.methods import find_method
 from semalign.methods.lookup import shipped_methods

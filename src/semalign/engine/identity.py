@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 from semalign.config.load import build_config, options_of
 from semalign.config.option import Option
 from semalign.config.tree import Settings, flatten, frozen
-from semalign.files import fingerprint, locate, traceable
+from semalign.fingerprints import fingerprint, locate, traceable
 from semalign.methods import find_method
 from semalign.methods.lookup import code_digest
 from semalign.models.normalization import PAPER_WEIGHTS

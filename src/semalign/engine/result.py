@@ -6,7 +6,8 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from semalign.engine.runtime import device_name
-from semalign.files import FORMATS, traceable
+from semalign.files import FORMATS
+from semalign.fingerprints import traceable
 from semalign.models.prototypes import reads_text
 from semalign.models.weights import weights_name
 

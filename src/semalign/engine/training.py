@@ -83,6 +83,7 @@ class Training:
         self.epochs = math.ceil(self.total_steps / len(self.batches))
         self.history: list[dict[str, Any]] = []
         self.step_seconds: list[float] = []
+        self._has_trained = False
         self._offsets: torch.Tensor | None = None
         self._introduce()
 
@@ -132,6 +133,7 @@ class Training:
 
     def run_epoch(self, epoch: int) -> None:
         runtime.seed_globals(runtime.stream_seed(self.cfg.SEED, epoch, "globals"))
+        self._has_trained = True
         self.optimizers.set_epoch(epoch)
         self.method.train()
         self.method.before_epoch(self.batches.labeled_pass(epoch))
@@ -171,8 +173,9 @@ class Training:
 
     def finish(self, show: Callable[[Scores], object]) -> None:
         """Evaluate the last model, have the host show its scores, and write the result, unless that still stands."""
-        before = read_result(self.folder.result) if self.folder.result.exists() else {}
-        was_scored_on = self.folder.scored_on()
+        has_result = self.folder.result.exists() and not self._has_trained  # else it is of a model that has gone
+        before = read_result(self.folder.result) if has_result else {}
+        was_scored_on = self.folder.scored_on() if has_result else None
         if was_scored_on == self._scored_on:
             _say_complete(before)
             return

@@ -11,7 +11,8 @@ from pathlib import Path
 from types import CodeType
 
 from semalign.errors import SemAlignError, unknown
-from semalign.files import digest_of, fingerprint
+from semalign.files import digest_of
+from semalign.fingerprints import fingerprint
 from semalign.methods.base import DEFINED, Method
 
 _PACKAGE = "semalign.methods"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from semalign.errors import SemAlignError
-from semalign.files import locate
+from semalign.fingerprints import locate
 from semalign.models.weights import read_tensors
 
 _STRENGTH = 0.5

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from semalign.errors import SemAlignError, some
-from semalign.files import cached, digest_of, fingerprint
+from semalign.files import cached, digest_of
+from semalign.fingerprints import fingerprint
 from semalign.log import logger
 from semalign.models.prompts import BETTER_TEXT
 from semalign.models.weights import refuse_damaged_download

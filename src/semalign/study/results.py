@@ -1,88 +1,21 @@
 """The results in a folder, sorted into columns whose runs may be compared."""
 
-import json
 import statistics
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from semalign.data.benchmarks import BENCHMARKS
-from semalign.data.names import FOLDER
-from semalign.engine.run_folder import RunFolder, read_result
 from semalign.errors import SemAlignError
-from semalign.log import logger
 from semalign.study.plan import PLAN_FILE, Planned, read_plan
+from semalign.study.result_files import ALL_LABELS, TARGET, Folder, Result, read_results, target_name
 
 # Settings that all methods of a column must share. The others are a method's own, and only mark its row.
 _PROTOCOL_KEYS = ("INPUT.SIZE", "OPTIM.MAX_EPOCH", "DATALOADER.TRAIN_X.BATCH_SIZE")
 _PROTOCOL_SECTIONS = ("TRAIN.", "TEST.", "MODEL.", "DATASET.", "DATALOADER.TRAIN_U.")
 _PAPERS = "as in the paper"
-
-ALL_LABELS = -1
-TARGET, HELD_OUT, TEST_PART = "Target accuracy", "Held-out source accuracy", "Test accuracy"
-
-
-class Folder(NamedTuple):
-    """Own images. A benchmark has neither part."""
-
-    identity: str = ""  # a digest of the images and labels; or their root, where a result has none
-    name: str = ""
-
-
-@dataclass(frozen=True)
-class Result:
-    path: Path
-    label: str
-    dataset: str
-    folder: Folder
-    num_labeled: int
-    labels_per_class: float
-    sources: tuple[str, ...]
-    targets: tuple[str, ...]
-    measure: str  # what the accuracy is of
-    seed: int
-    accuracy: float
-    split: str  # the labeled images, and how many are unlabeled
-    is_generated: bool
-    settings: dict[str, str]  # the precision, and all that departs from the paper
-    files: dict[str, str]  # the digests of a user's code, and of weights that no setting shows
-    predicts_only: str | None
-    epoch_seconds: float
-    device: str
-
-    @property
-    def target(self) -> str:
-        return _target_name(self.targets)
-
-    @classmethod
-    def from_json(cls, path: Path, stored: dict[str, Any]) -> "Result":
-        split = stored["split"]
-        settings = stored["departures"] | {"TRAIN.PRECISION": stored["precision"]}
-        settings.pop("DATASET.TABLE", None)  # its labels are part of the folder's identity
-        has_all_labels = stored.get("all_labels", split["origin"] == "found") and stored["dataset"] not in BENCHMARKS
-        is_held_out = stored["evaluated_on"] == "held-out source images"
-        return cls(
-            path=path,
-            label=str(stored["label"]),
-            dataset=str(stored["dataset"]),
-            folder=_folder_of(path, stored),
-            num_labeled=ALL_LABELS if has_all_labels else int(stored["num_labeled"]),
-            labels_per_class=stored["num_labeled"] / len(stored["sources"]) / len(stored["classes"]),
-            sources=tuple(stored["sources"]),
-            targets=tuple(stored["targets"]),
-            measure=HELD_OUT if is_held_out else TARGET if stored["targets"] else TEST_PART,
-            seed=int(stored["seed"]),
-            accuracy=float(stored["accuracy"]),
-            split=f"{split['sha256'][:12]} with {split['unlabeled']:,} unlabeled images",
-            is_generated=split["origin"] == "generated",
-            settings={key: value if isinstance(value, str) else json.dumps(value) for key, value in settings.items()},
-            files=dict(stored.get("method_files", {})),
-            predicts_only=stored.get("predicts_only"),
-            epoch_seconds=statistics.median(epoch["seconds"] for epoch in stored["history"]),
-            device=str(stored["device"]),
-        )
 
 
 class _Task(NamedTuple):
@@ -145,13 +78,13 @@ def read_columns(
     def is_wanted(target: str, seed: int) -> bool:
         return (not targets or target in targets) and (not seeds or seed in seeds)
 
-    everything = list(_read_results(folders))
+    everything = list(read_results(folders))
     results = [result for result in everything if is_wanted(result.target, result.seed)]
     if not results:
         raise SemAlignError(f"There is no such finished run in {', '.join(map(str, folders))}. Name a sweep's folder.")
     plans = {
         file.parent.resolve(): {
-            plan for plan in read_plan(file.parent) if is_wanted(_target_name(plan.targets), plan.seed)
+            plan for plan in read_plan(file.parent) if is_wanted(target_name(plan.targets), plan.seed)
         }
         for folder in folders
         for file in folder.rglob(PLAN_FILE)
@@ -172,16 +105,6 @@ def read_columns(
     return [_column(task, names[task.folder], grouped[task], plans) for task in tasks]
 
 
-def _folder_of(path: Path, stored: dict[str, Any]) -> Folder:
-    if "folder" in stored:
-        return Folder(stored["folder"]["sha256"], stored["folder"]["name"])
-    run = RunFolder(path.parent)
-    if stored["dataset"] != FOLDER or not run.config.exists():
-        return Folder()
-    root, table = run.read_settings()["DATASET.ROOT"], stored["departures"].get("DATASET.TABLE")
-    return Folder(f"{root}, {table}" if table else root, Path(root).name)
-
-
 def _folder_names(folders: set[Folder]) -> dict[str, str]:
     """By identity. Two folders of one name also show what tells them apart."""
     names = dict(sorted(folders))
@@ -190,21 +113,6 @@ def _folder_names(folders: set[Folder]) -> dict[str, str]:
         identity: f"{name} ({identity if name in identity else identity[:6]})" if uses[name] > 1 else name
         for identity, name in names.items()
     }
-
-
-def _read_results(folders: Sequence[Path]) -> Iterable[Result]:
-    for folder in folders:
-        if not folder.is_dir():
-            raise SemAlignError(f"{folder} is not a folder. Name a sweep's --output-dir.")
-    for path in sorted({path.resolve(): path for folder in folders for path in folder.rglob("result.json")}.values()):
-        stored = read_result(path)
-        try:
-            if stored["accuracy"] is None:
-                logger.warning(f"{path} was evaluated on nothing, and is left out.")
-            else:
-                yield Result.from_json(path, stored)
-        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-            raise SemAlignError(f"{path} is damaged ({error!r}). Delete it, and run its command again.") from None
 
 
 def _column(task: _Task, folder_name: str, results: list[Result], plans: dict[Path, set[Planned]]) -> Column:
@@ -219,7 +127,7 @@ def _column(task: _Task, folder_name: str, results: list[Result], plans: dict[Pa
     for sweep, planned in plans.items():
         if any(result.path.resolve().is_relative_to(sweep) for result in results):  # no other sweep meant to fill it
             places |= {
-                (_target_name(plan.targets), plan.seed)
+                (target_name(plan.targets), plan.seed)
                 for plan in planned
                 if plan[:2] == (task.dataset, task.num_labeled) and not set(plan.targets) & set(task.sources)
             }
@@ -268,7 +176,3 @@ def _describe(result: Result, keys: Sequence[str]) -> str:
 def short_key(key: str) -> str:
     """Without the trainer's node, which a row's name already tells."""
     return key.split(".", 2)[2] if key.startswith("TRAINER.") and key.count(".") > 1 else key
-
-
-def _target_name(targets: Sequence[str]) -> str:
-    return "+".join(targets) or "no target"

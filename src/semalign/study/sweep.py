@@ -9,6 +9,7 @@ from filelock import FileLock
 from yacs.config import CfgNode
 
 from semalign.data.dataset import Dataset
+from semalign.engine.checkpoint import checkpoint_path
 from semalign.engine.earlier_run import EarlierRun, run_config
 from semalign.engine.evaluation import scored_on
 from semalign.engine.run_folder import RunFolder, read_result
@@ -48,8 +49,16 @@ class Sweep:
             with _naming(folder), only_from(logging.ERROR):
                 last = last if last and last[0] == data else (data, read(cfg))
             dataset = earlier.find_images(last[1], cfg)
-            if self.states[folder] == "finished" and earlier.folder.scored_on() != scored_on(dataset, cfg):
+            was_scored_on = earlier.folder.scored_on()
+            if self.states[folder] != "finished" or was_scored_on == scored_on(dataset, cfg):
+                continue
+            if checkpoint_path(earlier.folder.path).exists():
                 self.states[folder] = "to score"
+            elif was_scored_on:  # else nothing shows a change, and deleting checkpoints must not cost a sweep
+                raise SemAlignError(
+                    f"{earlier.folder.path} was scored on other images, and has no checkpoint to score again.\n"
+                    "Delete its result.json to train it again, or choose another --output-dir."
+                )
 
     def record_plan(self) -> None:
         """Lets a report count the runs that are missing."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from semalign import escaping
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.study import paper
-from semalign.study.results import ALL_LABELS, TARGET, Column, Result, is_protocol, short_key
+from semalign.study.result_files import ALL_LABELS, TARGET, Result
+from semalign.study.results import Column, is_protocol, short_key
 from semalign.study.summary import BASELINE, CONFIDENCE, Summary, summarize
 
 _NOTHING = "–"

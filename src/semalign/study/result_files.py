@@ -1,0 +1,107 @@
+"""What a report takes from each result.json."""
+
+import json
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from semalign.data.benchmarks import BENCHMARKS
+from semalign.data.names import FOLDER
+from semalign.engine.run_folder import RunFolder, read_result
+from semalign.errors import SemAlignError
+from semalign.log import logger
+
+ALL_LABELS = -1
+TARGET, HELD_OUT, TEST_PART = "Target accuracy", "Held-out source accuracy", "Test accuracy"
+
+
+class Folder(NamedTuple):
+    """Own images. A benchmark has neither part."""
+
+    identity: str = ""  # a digest of the images and labels; or their root, where a result has none
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Result:
+    path: Path
+    label: str
+    dataset: str
+    folder: Folder
+    num_labeled: int
+    labels_per_class: float
+    sources: tuple[str, ...]
+    targets: tuple[str, ...]
+    measure: str  # what the accuracy is of
+    seed: int
+    accuracy: float
+    split: str  # the labeled images, and how many are unlabeled
+    is_generated: bool
+    settings: dict[str, str]  # the precision, and all that departs from the paper
+    files: dict[str, str]  # the digests of a user's code, and of weights that no setting shows
+    predicts_only: str | None
+    epoch_seconds: float
+    device: str
+
+    @property
+    def target(self) -> str:
+        return target_name(self.targets)
+
+    @classmethod
+    def from_json(cls, path: Path, stored: dict[str, Any]) -> "Result":
+        split = stored["split"]
+        settings = stored["departures"] | {"TRAIN.PRECISION": stored["precision"]}
+        settings.pop("DATASET.TABLE", None)  # its labels are part of the folder's identity
+        has_all_labels = stored.get("all_labels", split["origin"] == "found") and stored["dataset"] not in BENCHMARKS
+        is_held_out = stored["evaluated_on"] == "held-out source images"
+        return cls(
+            path=path,
+            label=str(stored["label"]),
+            dataset=str(stored["dataset"]),
+            folder=_folder_of(path, stored),
+            num_labeled=ALL_LABELS if has_all_labels else int(stored["num_labeled"]),
+            labels_per_class=stored["num_labeled"] / len(stored["sources"]) / len(stored["classes"]),
+            sources=tuple(stored["sources"]),
+            targets=tuple(stored["targets"]),
+            measure=HELD_OUT if is_held_out else TARGET if stored["targets"] else TEST_PART,
+            seed=int(stored["seed"]),
+            accuracy=float(stored["accuracy"]),
+            split=f"{split['sha256'][:12]} with {split['unlabeled']:,} unlabeled images",
+            is_generated=split["origin"] == "generated",
+            settings={key: value if isinstance(value, str) else json.dumps(value) for key, value in settings.items()},
+            files=dict(stored.get("method_files", {})),
+            predicts_only=stored.get("predicts_only"),
+            epoch_seconds=statistics.median(epoch["seconds"] for epoch in stored["history"]),
+            device=str(stored["device"]),
+        )
+
+
+def read_results(folders: Sequence[Path]) -> Iterable[Result]:
+    for folder in folders:
+        if not folder.is_dir():
+            raise SemAlignError(f"{folder} is not a folder. Name a sweep's --output-dir.")
+    for path in sorted({path.resolve(): path for folder in folders for path in folder.rglob("result.json")}.values()):
+        stored = read_result(path)
+        try:
+            if stored["accuracy"] is None:
+                logger.warning(f"{path} was evaluated on nothing, and is left out.")
+            else:
+                yield Result.from_json(path, stored)
+        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise SemAlignError(f"{path} is damaged ({error!r}). Delete it, and run its command again.") from None
+
+
+def _folder_of(path: Path, stored: dict[str, Any]) -> Folder:
+    if "folder" in stored:
+        return Folder(stored["folder"]["sha256"], stored["folder"]["name"])
+    run = RunFolder(path.parent)
+    if stored["dataset"] != FOLDER or not run.config.exists():
+        return Folder()
+    root, table = run.read_settings()["DATASET.ROOT"], stored["departures"].get("DATASET.TABLE")
+    return Folder(f"{root}, {table}" if table else root, Path(root).name)
+
+
+def target_name(targets: Sequence[str]) -> str:
+    return "+".join(targets) or "no target"
