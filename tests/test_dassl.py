@@ -9,12 +9,14 @@ import sys
 import pytest
 import torch
 from support import (
+    OWN,
     REPOSITORY,
     STUDY,
     TINY,
     TRAINERS,
     checkout,
     make_miniature,
+    make_oblongs,
     needs_dassl,
     pairs,
     refusal,
@@ -176,3 +178,17 @@ def test_parse_test_res_reads_the_logs_of_both_hosts(images, tmp_path):
     ]
     printed = python(checkout("Dassl.pytorch") / "tools/parse_test_res.py", tmp_path)
     assert f"accuracy: {sum(accuracies) / 2:.1f}% +- {abs(accuracies[0] - accuracies[1]) / 2:.1f}%" in printed
+
+
+@pytest.mark.parametrize("dataset", ["folder", "folder_paper"])
+def test_the_stock_train_py_gives_a_folder_the_defaults_that_ours_does(tmp_path, dataset):
+    script = with_our_plugin(checkout("Dassl.pytorch") / "tools/train.py", tmp_path)
+    root, file = make_oblongs(tmp_path / "images"), REPOSITORY / f"configs/datasets/{dataset}.yaml"
+    settings = OWN | {"INPUT.SIZE": (16, 16), "DATASET.TARGET_DOMAINS": ("d",), "OPTIM.MAX_EPOCH": 2}
+    flags = ["--root", root, "--trainer", "SemAlign", "--seed", 1, "--dataset-config-file", file]
+    flags += ["--config-file", REPOSITORY / "configs/trainers/paper.yaml"]
+    python(script, *flags, "--output-dir", tmp_path / "stock", *pairs(settings))
+    result = train(root, tmp_path / "ours", {}, "--dataset-config-file", file, base=settings)
+    assert same_weights(tmp_path / "stock", tmp_path / "ours")
+    flags += ["--eval-only", "--model-dir", tmp_path / "stock", "--output-dir", tmp_path / "eval"]
+    assert f"* accuracy: {result['accuracy']:.1f}%" in python(script, *flags, *pairs(settings))
