@@ -199,3 +199,9 @@ def test_four_images_of_119_megapixels_train_under_a_cap_of_8_gb(own_images, tmp
     code += f"print(semalign.train({str(own_images)!r}, {str(tmp_path / 'run')!r}, settings={TINY}).result['skipped'])"
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert ended.stdout.endswith("[]\n"), ended.stderr
+
+
+@pytest.mark.parametrize("white", [3, 15, 4095])
+def test_a_models_range_leaves_an_8_bit_tiff_alone(tmp_path, white):
+    tifffile.imwrite(tmp_path / "plain.tif", GREY)
+    assert distance(read_image(tmp_path / "plain.tif", (0, white)), GREY) == 0

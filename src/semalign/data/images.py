@@ -140,7 +140,7 @@ def _from_tiff(picture: tiff.TiffPicture) -> _Opened:
         image, remark = _in_8_bits(
             colours,
             opacity,
-            declared or value_range,
+            declared or (value_range if picture.is_deep else None),
             is_inverted=picture.is_inverted,
             is_premultiplied=picture.is_premultiplied,
         )
@@ -173,13 +173,13 @@ def _from_pillow(image: Image.Image, file: IO[bytes] | None = None) -> _Opened:
 def _in_8_bits(
     colours: Samples,
     opacity: Samples | None,
-    value_range: Range,
+    value_range: Range | None,
     *,
     is_inverted: bool = False,
     is_premultiplied: bool = False,
 ) -> Shown:
-    is_shallow = colours.dtype == np.uint8 and value_range[1:] not in [(3,), (15,)]  # 2 and 4 bits come as uint8
-    levels, remark = (colours, "") if is_shallow else depth.scale(colours, value_range)
+    """Without a range, the colours have 8 bits already."""
+    levels, remark = (colours, "") if value_range is None else depth.scale(colours, value_range)
     bands = [255 - band if is_inverted else band for band in np.moveaxis(levels, 2, 0)]
     if len(bands) == 2:
         bands.append(np.zeros_like(bands[0]))  # two channels are red and green
