@@ -15,6 +15,7 @@ from PIL import Image
 
 from semalign.config.load import build_config
 from semalign.data.benchmarks import BENCHMARKS
+from semalign.data.images import shown_image
 from semalign.data.readers import read_dataset
 from semalign.engine.checkpoint import read_checkpoint
 from semalign.errors import SemAlignError
@@ -126,6 +127,11 @@ def config(root, changes=None, base=STUDY):
 
 def read(root, changes=None):
     return read_dataset(config(root, changes, base=OWN))
+
+
+def read_image(path, value_range=()):
+    with shown_image(path, value_range) as shown:
+        return shown.image.copy()
 
 
 def paths(items):

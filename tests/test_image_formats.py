@@ -11,12 +11,11 @@ import pytest
 import tifffile
 import yaml
 from PIL import Image, ImageCms, PngImagePlugin
-from support import OWN, TINY, config, read, refusal, run, share_right, train
+from support import OWN, TINY, config, read, read_image, refusal, run, share_right, train
 
 import semalign
 from semalign.data.cache import ImageFiles
 from semalign.data.depth import common_range, extent
-from semalign.data.images import read_image
 from semalign.data.preprocessing import Preprocessing
 from semalign.data.readers import read_dataset
 

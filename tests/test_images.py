@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import ENGINES, picture, read, refusal, same_weights, train
+from support import ENGINES, picture, read, read_image, refusal, same_weights, train
 from torchvision import transforms
 
 from semalign.data.cache import ImageFiles, open_rows
-from semalign.data.images import read_image
 from semalign.data.preprocessing import Preprocessing
 
 

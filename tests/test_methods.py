@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import ImageOps
-from support import CLASS_NAMES, ENGINES, TINY, TRAINERS, config, make_folder, refusal, same_weights, train
+from support import CLASS_NAMES, ENGINES, TINY, TRAINERS, config, make_folder, read_image, refusal, same_weights, train
 from torch.nn import functional as F
 
 from semalign import losses
 from semalign.config.tree import read_settings
 from semalign.data.benchmarks import BENCHMARKS, dataset_config
 from semalign.data.dataset import Split
-from semalign.data.images import read_image
 from semalign.data.readers import read_dataset
 from semalign.engine import builtin
 from semalign.engine.meter import EpochMeter

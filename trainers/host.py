@@ -25,14 +25,16 @@ from semalign.methods import find_method
 
 from .foreign_data import read_any_dataset
 
-_WHICH_IMAGES: tuple[str, ...] = (
+_WHICH_IMAGES = (
     "DATASET.NAME",
     "DATASET.ROOT",
     "DATASET.SOURCE_DOMAINS",
     "DATASET.TARGET_DOMAINS",
     "DATASET.TABLE",
+    "DATASET.SKIP_UNREADABLE",
+    "TEST.SPLIT",
+    "USE_CUDA",
 )
-_WHICH_IMAGES += ("DATASET.SKIP_UNREADABLE", "TEST.SPLIT", "USE_CUDA")
 
 
 class MethodHost(TrainerXU):

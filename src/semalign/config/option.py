@@ -81,10 +81,12 @@ def _as_list(value: Any) -> list[Any]:
     text = value.strip()
     if text[:1] + text[-1:] not in ("()", "[]"):
         return [value] if value else []
+    bracketed = f"[{text[1:-1]}]"
     with suppress(ValueError, SyntaxError):
-        if all(isinstance(item, str) for item in ast.literal_eval(f"[{text[1:-1]}]")):
-            return ast.literal_eval(f"[{text[1:-1]}]")
-    return yaml.load(f"[{text[1:-1]}]", yaml.BaseLoader)
+        items = ast.literal_eval(bracketed)
+        if all(isinstance(item, str) for item in items):
+            return items
+    return yaml.load(bracketed, yaml.BaseLoader)
 
 
 def fixed(value: Any, help: str) -> Option:

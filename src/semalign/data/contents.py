@@ -1,10 +1,12 @@
 """What a user's folder holds: each image's label, domain and part, from its folders or from a table."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from yacs.config import CfgNode
 
+from semalign.config.option import AUTO
 from semalign.data.digests import file_digests
 from semalign.data.label_table import as_on_disk, read_label_table
 from semalign.data.layouts import find_layout, read_layout
@@ -22,6 +24,10 @@ class Contents:
     layout: str  # empty for a table
     passed_over: list[str]
 
+    @cached_property
+    def domains(self) -> list[str]:
+        return sorted({entry.domain for entry in self.entries})
+
 
 def read_contents(options: CfgNode) -> Contents:
     """`options` is the DATASET node."""
@@ -30,7 +36,7 @@ def read_contents(options: CfgNode) -> Contents:
         raise SemAlignError(f"--root must name the folder of your images; '{options.ROOT}' is not a folder.")
     literal, where = options.LITERAL_LABELS, root
     if options.TABLE:
-        if options.LAYOUT not in ("auto", ""):
+        if options.LAYOUT not in (AUTO, ""):
             raise SemAlignError("DATASET.TABLE takes the place of the folders. Leave out DATASET.LAYOUT.")
         where, layout, passed_over = Path(locate(options.TABLE, options.ROOT)), "", list[str]()
         entries = read_label_table(where, options.COLUMNS, literal=literal)
@@ -39,7 +45,7 @@ def read_contents(options: CfgNode) -> Contents:
             entries = _with_domains_as_parts(entries)
     else:
         paths, passed_over = list_folder(root, options.SUFFIXES)
-        layout = find_layout(root, paths) if options.LAYOUT in ("auto", "") else options.LAYOUT
+        layout = find_layout(root, paths) if options.LAYOUT in (AUTO, "") else options.LAYOUT
         entries = read_layout(root, paths, layout, literal=literal)
 
     if not literal and (missing := missing_labels({entry.class_name for entry in entries}, where) - {""}):

@@ -76,6 +76,10 @@ class Dataset:
         return replace(self, split=split, val=kept(self.val), test=kept(self.test), skipped=skipped)
 
 
+def with_labels(items: Iterable[Item]) -> list[Item]:
+    return [item for item in items if item.label != NO_LABEL]
+
+
 def choose_domains(
     domains: Sequence[str], sources: Sequence[str], targets: Sequence[str]
 ) -> tuple[list[str], list[str]]:

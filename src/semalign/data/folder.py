@@ -5,9 +5,10 @@ from pathlib import Path
 
 from yacs.config import CfgNode
 
+from semalign.config.option import AUTO
 from semalign.data.contents import Contents, read_contents
 from semalign.data.copies import one_label_each, pictures_in, report_copies, set_apart
-from semalign.data.dataset import NO_LABEL, Copies, Dataset, Item, Split, choose_domains, report_gaps
+from semalign.data.dataset import NO_LABEL, Copies, Dataset, Item, Split, choose_domains, report_gaps, with_labels
 from semalign.data.holdout import hold_out
 from semalign.data.listing import report_passed_over
 from semalign.data.names import ONE_DOMAIN, Entry, clean_name, part_mentioned, part_named
@@ -29,17 +30,18 @@ def read_folder(cfg: CfgNode) -> Dataset:
     # Without digests, no file is a copy of another.
     pictures = contents.digests if options.SEPARATE_COPIES else dict.fromkeys(contents.digests, "")
     settled, disputed = one_label_each(pool + given_val, pictures)
-    pool, given_val = settled[: len(pool)], _labeled(settled[len(pool) :])
+    pool, given_val = settled[: len(pool)], with_labels(settled[len(pool) :])
     target, disputed_in_target = one_label_each(target, pictures)
     listed = pool  # a stored split may name any of these
-    pool, leaked = set_apart(pool, pictures_in(target, pictures), pictures)
-    given_val, leaked_val = set_apart(given_val, pictures_in(target, pictures), pictures)
+    scored, in_target = with_labels(target), pictures_in(target, pictures)
+    pool, leaked = set_apart(pool, in_target, pictures)
+    given_val, leaked_val = set_apart(given_val, in_target, pictures)
     if len({item.label for item in pool} - {NO_LABEL}) < 2:
         beside = f", besides the {len(leaked):,} that are copies of target images" if leaked else ""
         raise SemAlignError(f"The sources in {contents.root} need labeled images of two classes or more{beside}.")
-    if targets and not _labeled(target):
+    if targets and not scored:
         raise SemAlignError(f"The target {some(targets)} has no labeled image to test on. Leave out --target-domains.")
-    if unscored := len(target) - len(_labeled(target)):
+    if unscored := len(target) - len(scored):
         logger.info(f"Test images without a label, which are neither trained on nor scored: {unscored:,}.")
     report_gaps(pool + target, class_names)
 
@@ -50,7 +52,7 @@ def read_folder(cfg: CfgNode) -> Dataset:
         targets,
         Split(pool, [], "found"),
         given_val,
-        _labeled(target),
+        scored,
         contents.digests,
         layout=contents.layout,
         content=digest_of(
@@ -59,7 +61,7 @@ def read_folder(cfg: CfgNode) -> Dataset:
         copies=Copies(of_target=leaked + leaked_val, two_labels=disputed + disputed_in_target),
         passed_over=contents.passed_over,
     )
-    dataset = _with_split(dataset, listed, pictures, sorted({entry.domain for entry in contents.entries}), cfg)
+    dataset = _with_split(dataset, listed, pictures, contents.domains, cfg)
     report_copies(dataset.copies, contents.digests)
     return dataset
 
@@ -70,12 +72,8 @@ def as_items(entries: list[Entry], class_names: list[str]) -> list[Item]:
     return sorted(items, key=lambda item: (item.domain, item.label, item.path))
 
 
-def _labeled(items: list[Item]) -> list[Item]:
-    return [item for item in items if item.label != NO_LABEL]
-
-
 def _sources_and_targets(contents: Contents, options: CfgNode) -> tuple[list[str], list[str]]:
-    domains = sorted({entry.domain for entry in contents.entries})
+    domains = contents.domains
     sources, targets = ([clean_name(name) for name in options[key]] for key in ("SOURCE_DOMAINS", "TARGET_DOMAINS"))
     if any(entry.part for entry in contents.entries):
         # Naming the parts as domains asks for what is done anyway.
@@ -89,7 +87,7 @@ def _sources_and_targets(contents: Contents, options: CfgNode) -> tuple[list[str
         chosen, targets = choose_domains(domains, sources, targets)
         return [name for name in chosen if name in trainable], targets
     chosen, targets = choose_domains(domains, sources, targets)
-    is_guessed = options.LAYOUT == "auto" and not (sources or options.COLUMNS)
+    is_guessed = options.LAYOUT == AUTO and not (sources or options.COLUMNS)
     if is_guessed and (parts := [name for name in chosen if part_named(name) in ("val", "test")]):
         raise SemAlignError(
             f"'{parts[0]}' is named like images that are not to be trained on, but stands among the domains.\n"
@@ -107,7 +105,7 @@ def _divide(entries: list[Entry], sources: list[str], targets: list[str]) -> tup
 
 
 def _introduce(contents: Contents, class_names: list[str]) -> None:
-    domains = sorted({entry.domain for entry in contents.entries})
+    domains = contents.domains
     lines = [
         f"Domains: {'none' if domains == [ONE_DOMAIN] else some(domains, 20)}",
         f"Classes: {some(class_names, 40)}",
@@ -124,7 +122,7 @@ def _with_split(
     """Hold images out, unless the data names its own, and hide all but DATASET.NUM_LABELED of the other labels."""
     options, pool, val = cfg.DATASET, dataset.train, dataset.val
     hides_labels = options.NUM_LABELED >= 0
-    labeled_domains = len({item.domain for item in _labeled(pool)})
+    labeled_domains = len({item.domain for item in with_labels(pool)})
     per_class = labels_per_class(options.NUM_LABELED, labeled_domains, len(dataset.class_names)) if hides_labels else 1
     val = val or hold_out(
         pool,
@@ -143,7 +141,7 @@ def _with_split(
 
     held = set(val)
     pool, twins = set_apart([item for item in pool if item not in held], pictures_in(val, pictures), pictures)
-    split = Split(_labeled(pool), [item for item in pool if item.label == NO_LABEL], "found")
+    split = Split(with_labels(pool), [item for item in pool if item.label == NO_LABEL], "found")
     if hides_labels:
         split = draw_split(pool, dataset.class_names, per_class, cfg.SEED)
     if file:
@@ -158,7 +156,7 @@ def _with_stored_split(dataset: Dataset, stored: Split, pictures: dict[str, str]
     unlabeled = [item for item in stored.unlabeled if item in allowed]
     unlabeled += [item for item in stored.labeled if item in allowed and item.label == NO_LABEL]
     used = {*labeled, *unlabeled}
-    omitted = dataset.val or [item for item in _labeled(dataset.train) if item not in used and val_share]
+    omitted = dataset.val or [item for item in with_labels(dataset.train) if item not in used and val_share]
     unseen, twins = set_apart(omitted, pictures_in(used, pictures), pictures)
     val = list({pictures[item.path] or item.path: item for item in unseen}.values())
     twins += sorted(set(unseen) - set(val))

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from semalign.data.dataset import NO_LABEL, Item
+from semalign.data.dataset import Item, with_labels
 
 _FEWEST_TO_SPARE_ONE = 4  # pictures of a class
 
@@ -18,7 +18,7 @@ def hold_out(
     With `every_class`, a class that rounds to none gives its share of all its images, and at least one: if any other
     class is scored, or if the run `needs_score` and some class can give a whole image.
     """
-    labeled = [item for item in pool if item.label != NO_LABEL]
+    labeled = with_labels(pool)
     picture = {item: pictures.get(item.path) or item.path for item in labeled}
     copies: defaultdict[str, list[Item]] = defaultdict(list)
     cells: defaultdict[tuple[str, int], list[Item]] = defaultdict(list)

@@ -68,11 +68,6 @@ def shown_image(path: Path, value_range: Range = ()) -> Iterator[Shown]:
         yield opened.show(value_range)
 
 
-def read_image(path: Path, value_range: Range = ()) -> Image.Image:
-    with shown_image(path, value_range) as shown:
-        return shown.image.copy()
-
-
 def read_as_dassl(path: Path) -> Image.Image:
     """The benchmarks' protocol: the stored pixels, whatever the file says of orientation, opacity or colour."""
     with _refusing(path), Image.open(path, formats=_FORMATS) as image:

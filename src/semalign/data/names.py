@@ -108,15 +108,15 @@ def _could_be_none(label: str) -> bool:
 
 
 def _refuse_combinations(classes: set[str], where: Path) -> None:
-    def members(label: str, joiners: re.Pattern[str] = _JOINERS) -> list[str]:
-        return [member for text in joiners.split(label) if (member := text.strip(" []()'\"").casefold())]
+    def members(label: str) -> list[str]:
+        return [member for text in _JOINERS.split(label) if (member := text.strip(" []()'\"").casefold())]
 
     alone = {each[0] for label in classes if len(each := members(label)) == 1}
     uses = Counter(member for label in classes for member in set(members(label)))
     for label in sorted(classes):
-        is_joined = any(len(each) > 1 and alone.issuperset(each) for each in (members(label), label.casefold().split()))
-        # Nobody puts these in one name, so a single member that is also used elsewhere is enough.
         each = members(label)
+        is_joined = any(len(words) > 1 and alone.issuperset(words) for words in (each, label.casefold().split()))
+        # Nobody puts these in one name, so a single member that is also used elsewhere is enough.
         is_listed = re.search(r"[;|]|^\[", label) and len(each) > 1 and any(uses[member] > 1 for member in each)
         if is_joined or is_listed:
             raise SemAlignError(

@@ -9,7 +9,7 @@ from semalign.config.option import AUTO
 from semalign.config.tree import Settings, flatten, frozen
 from semalign.data.dataset import NO_LABEL, Dataset, Item
 
-FEWEST_EPOCH_STEPS, MOST_EPOCH_STEPS = 10, 200
+_FEWEST_EPOCH_STEPS, _MOST_EPOCH_STEPS = 10, 200
 _MOST_IMBALANCE = 1.5  # the largest class over the smallest
 _MOST_SHIFT = 0.15  # of a source's labels, that would have to change class for it to have the shares of all
 _MOST_GROUPS = 6
@@ -23,7 +23,7 @@ def own_choices(dataset: Dataset, cfg: CfgNode) -> Settings:
     return {
         "DATALOADER.TRAIN_X.BALANCED": is_imbalanced,
         "DATALOADER.TRAIN_X.SAMPLER": "RandomSampler" if is_pooled else "SeqDomainSampler",
-        "TRAIN.EPOCH_STEPS": min(max(steps, FEWEST_EPOCH_STEPS), MOST_EPOCH_STEPS),
+        "TRAIN.EPOCH_STEPS": min(max(steps, _FEWEST_EPOCH_STEPS), _MOST_EPOCH_STEPS),
     }
 
 

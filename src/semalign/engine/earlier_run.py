@@ -8,7 +8,6 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from semalign.config.keys import SHARED_OPTIONS
 from semalign.config.load import build_config, last_given, options_of
 from semalign.config.option import AUTO, Option
 from semalign.config.tree import Settings
@@ -17,9 +16,9 @@ from semalign.data.digests import file_digests
 from semalign.data.names import FOLDER
 from semalign.engine import format1
 from semalign.engine.identity import METHOD_CODE, identity_changes, settings_identity
-from semalign.engine.manifest import Manifest, training_digest
+from semalign.engine.manifest import Manifest, changes_in_words, training_digest
 from semalign.engine.run_folder import RunFolder
-from semalign.errors import SemAlignError, some
+from semalign.errors import SemAlignError
 from semalign.methods import find_method
 from semalign.methods.lookup import shipped_methods, split_reference
 
@@ -54,6 +53,13 @@ class EarlierRun:
                 moved = Path(root).expanduser().absolute() / value.removeprefix(before)
                 settings[key] = str(moved) if moved.exists() else value
         return settings | {"DATASET.ROOT": root}
+
+    def settings_under(self, *layers: Mapping[str, Any]) -> Settings:
+        """Those that still hold for a command that gives these: another dataset takes none of this one's."""
+        stored = self.settings(last_given(layers, "DATASET.ROOT"))
+        if last_given([stored, *layers], "DATASET.NAME") == stored["DATASET.NAME"]:
+            return stored
+        return {key: value for key, value in stored.items() if not key.startswith("DATASET.")}
 
     def check_settings(self, cfg: CfgNode) -> None:
         stored = self.implied | self.identity
@@ -109,16 +115,12 @@ class EarlierRun:
         if cfg.DATASET.SKIP_UNREADABLE and format1.training_digest(dataset) != self.identity[TRAINING_IMAGES]:
             dataset = dataset.without(today - trained)
         if format1.training_digest(dataset) != self.identity[TRAINING_IMAGES]:
-            kinds = {"missing": trained - today, "new": today - trained}
-        elif (then := self._image_dir_then(dataset, cfg.DATASET.ROOT)) != dataset.image_dir:
-            before = file_digests(then, trained)
-            kinds = {"changed": {path for path, digest in before.items() if digest not in ("", dataset.digests[path])}}
-            if not kinds["changed"]:
-                return dataset, []
-        else:
-            return dataset, []
-        changes = [f"{len(paths):,} {kind} ({some(sorted(paths), 3)})" for kind, paths in kinds.items() if paths]
-        return dataset, changes or ["their labels differ"]
+            changes = changes_in_words({"missing": trained - today, "new": today - trained})
+            return dataset, changes or ["their labels differ"]
+        then = self._image_dir_then(dataset, cfg.DATASET.ROOT)
+        before = file_digests(then, trained) if then != dataset.image_dir else {}
+        changed = [path for path, digest in before.items() if digest not in ("", dataset.digests[path])]
+        return dataset, changes_in_words({"changed": changed})
 
     def _image_dir_then(self, dataset: Dataset, root: str) -> Path:
         now, then = Path(root).expanduser().absolute(), Path(self.settings()["DATASET.ROOT"])
@@ -133,16 +135,14 @@ def run_config(*layers: Mapping[str, Any], more_options: Mapping[str, Option] | 
     run = EarlierRun.behind(last_given(layers, "OUTPUT_DIR"), last_given(layers, "RESUME"))
     if run is None or not run.folder.config.exists():
         return build_config(*layers, more_options=more_options)
-    stored = run.settings(last_given(layers, "DATASET.ROOT"))
+    stored = run.settings_under(*layers)
     is_named = any("TRAINER.NAME" in layer for layer in layers)
     if not is_named and split_reference(stored["TRAINER.NAME"])[0]:  # a folder never decides what code is run
         raise SemAlignError(f"{run.folder.path} was trained by your own code. Add --trainer {stored['TRAINER.NAME']}.")
     trainer = last_given([stored, *layers], "TRAINER.NAME")
     options = options_of(find_method(trainer)) | dict(more_options or {})
     if not run.names_its_sources:
-        stored["DATASET.SOURCE_DOMAINS"] = SHARED_OPTIONS["DATASET.SOURCE_DOMAINS"].default  # a new domain must show
-    if last_given([stored, *layers], "DATASET.NAME") != stored["DATASET.NAME"]:
-        stored = {key: value for key, value in stored.items() if not key.startswith("DATASET.")}
+        stored.pop("DATASET.SOURCE_DOMAINS", None)  # a new domain must show
     stored = {key: value for key, value in stored.items() if key in options and key not in _OF_ONE_COMMAND}
     decided = {key for key in stored if options[key].follows_data or key == "DATASET.PROTOCOL"}
     given = [{key: value for key, value in each.items() if not (key in decided and value == AUTO)} for each in layers]

@@ -25,8 +25,9 @@ def final_scores(classifier: Classifier, pixels: DatasetPixels, cfg: CfgNode) ->
     items, name = reported_images(dataset, cfg)
     logger.info(f"Evaluate on {name}")
     scores = scores_of(items) if items else None
-    val_scores = scores_of(dataset.val) if dataset.val and items is not dataset.val else None
-    val_scores = scores if items is dataset.val else val_scores
+    val_scores = scores
+    if items is not dataset.val:
+        val_scores = scores_of(dataset.val) if dataset.val else None
 
     caveats: dict[str, Any] = {"unscored_classes": names, "scored_copies": 0}
     if scores:

@@ -1,12 +1,13 @@
 """images.json: the source images of a run, by content, and what each was used for."""
 
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from semalign import limits
 from semalign.data.copies import pictures_in, set_apart
-from semalign.data.dataset import NO_LABEL, Dataset, Item, Split
+from semalign.data.dataset import Dataset, Item, Split, with_labels
 from semalign.errors import some
 from semalign.files import FORMATS, check_format, digest_of, read_json, write_json
 
@@ -17,6 +18,10 @@ def training_digest(dataset: Dataset) -> str:
     """Of the images' bytes, labels and order. Their names and their place do not count."""
     parts = (dataset.split.labeled, dataset.split.unlabeled)
     return digest_of([[f"{dataset.digests[path]} {label} {domain}" for path, label, domain in part] for part in parts])
+
+
+def changes_in_words(paths_by_kind: Mapping[str, Collection[str]]) -> list[str]:
+    return [f"{len(paths):,} {kind} ({some(sorted(paths), 3)})" for kind, paths in paths_by_kind.items() if paths]
 
 
 def write_manifest(path: Path, dataset: Dataset) -> None:
@@ -66,7 +71,7 @@ class Manifest:
         if split_is_given and set(split.labeled) != set(dataset.split.labeled) - set(skipped.values()):
             return dataset, ["the split file labels other images"]
 
-        newly_held = [item for item in dataset.val + dataset.train if item in others and item.label != NO_LABEL]
+        newly_held = with_labels(item for item in dataset.val + dataset.train if item in others)
         val, test, trained_on = [*held_out.values(), *newly_held], dataset.test, list[Item]()
         val += [item for item in dataset.val if item in skipped.values()]
         if separates_copies:
@@ -103,4 +108,4 @@ class Manifest:
         kinds["new"] = [
             i.path for i in added if i.path not in lost_paths and dataset.digests[i.path] not in lost_pictures
         ]
-        return [f"{len(paths):,} {kind} ({some(sorted(paths), 3)})" for kind, paths in kinds.items() if paths]
+        return changes_in_words(kinds)

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from yacs.config import CfgNode
-
 from semalign.config.keys import SHARED_OPTIONS
 from semalign.config.option import AUTO
 from semalign.config.tree import Settings, frozen
@@ -26,7 +24,8 @@ class StoredModel:
     def __init__(self, path: Path, given: Settings, read: Reader = read_dataset, epoch: int | None = None) -> None:
         self.run = EarlierRun(path)
         given = {key: value for key, value in given.items() if value != AUTO or key == "DATASET.LAYOUT"}
-        self.cfg = cfg = self._config(given)
+        defaults = {key: option.default for key, option in SHARED_OPTIONS.items()}
+        self.cfg = cfg = frozen(defaults | self.run.settings_under(given) | given)
         self.checkpoint = read_checkpoint(self.run.folder.path, epoch)
         self.classifier = restore_classifier(self.checkpoint, self.run.folder.path).to(choose_device(cfg.USE_CUDA))
         preprocessing = replace(self.classifier.preprocessing, fit=cfg.INPUT.FIT, value_range=cfg.INPUT.VALUE_RANGE)
@@ -50,9 +49,3 @@ class StoredModel:
         scores = self.score(self.items)
         find_caveats(scores, self.items, self.dataset)
         return scores
-
-    def _config(self, given: Settings) -> CfgNode:
-        stored = self.run.settings(given.get("DATASET.ROOT", ""))
-        if given.get("DATASET.NAME", stored["DATASET.NAME"]) != stored["DATASET.NAME"]:
-            stored = {key: value for key, value in stored.items() if not key.startswith("DATASET.")}
-        return frozen({key: option.default for key, option in SHARED_OPTIONS.items()} | stored | given)

@@ -12,7 +12,7 @@ from semalign.config.keys import SHARED_OPTIONS
 from semalign.config.tree import Settings, flatten, frozen
 from semalign.data.contents import Contents, read_contents
 from semalign.data.copies import one_label_each, report_copies, set_apart
-from semalign.data.dataset import NO_LABEL, Copies, Dataset, Item, Split
+from semalign.data.dataset import Copies, Dataset, Split, with_labels
 from semalign.data.folder import as_items
 from semalign.data.listing import report_passed_over
 from semalign.data.names import FOLDER, Entry, clean_name, part_mentioned
@@ -32,8 +32,7 @@ def unseen_images(
     run: EarlierRun, cfg: CfgNode, given: Settings, class_names: list[str], read: Reader
 ) -> tuple[Dataset, str]:
     """A dataset with the model's classes, and the name of its reported images. `cfg` is the run's, under `given`."""
-    stored = run.settings()
-    is_same_task = stored["DATASET.NAME"] == cfg.DATASET.NAME and all(
+    is_same_task = run.identity["DATASET.NAME"] == cfg.DATASET.NAME and all(
         set(given[key]) == set(run.identity[key]) for key in _DOMAINS if given.get(key)
     )
     if is_same_task:
@@ -80,7 +79,7 @@ def _labeled_folder(run: EarlierRun, cfg: CfgNode, given: Settings, class_names:
     report_passed_over(contents.root, contents.passed_over)
     items, disputed = one_label_each(as_items(entries, class_names), contents.digests)
     report_copies(Copies(two_labels=disputed), contents.digests)
-    labeled: list[Item] = [item for item in items if item.label != NO_LABEL]
+    labeled = with_labels(items)
     if not labeled:
         raise SemAlignError(f"There is no labeled image to score in {name}. `semalign predict` needs no labels.")
     sources = run.identity["DATASET.SOURCE_DOMAINS"]
@@ -109,7 +108,7 @@ def _read_as_stored_or_afresh(run: EarlierRun, cfg: CfgNode, given: Settings, cl
 
 def _choose(contents: Contents, run: EarlierRun, cfg: CfgNode, given: Settings) -> tuple[list[Entry], str]:
     """The domains that were asked for; else the run's target, or a test part, if the folder has one; else all."""
-    entries, domains = contents.entries, sorted({entry.domain for entry in contents.entries})
+    entries, domains = contents.entries, contents.domains
     has_parts = any(entry.part == "test" for entry in entries)
     sources, targets = ([clean_name(name) for name in given.get(key, ())] for key in _DOMAINS)
     targets = [name for name in targets if name in domains or not (has_parts and part_mentioned(name) == "test")]
