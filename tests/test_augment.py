@@ -50,16 +50,16 @@ def test_colour_operations(ours, pillows, amounts, levels):
 @pytest.mark.parametrize(
     ("ours", "pillows", "amounts"),
     [
-        (geometry.rotate, lambda image, v: image.rotate(v), [-30, 11.3, 27.1, -4.4]),
+        (geometry.rotation, lambda image, v: image.rotate(v), [-30, 11.3, 27.1, -4.4]),
         (geometry.shear_x, lambda image, v: affine(1, v, 0, 0, 1, 0)(image), SHIFTS),
         (geometry.shear_y, lambda image, v: affine(1, 0, 0, v, 1, 0)(image), SHIFTS),
-        (geometry.translate_x, lambda image, v: affine(1, 0, v * 72, 0, 1, 0)(image), SHIFTS),
-        (geometry.translate_y, lambda image, v: affine(1, 0, 0, 0, 1, v * 56)(image), SHIFTS),
+        (geometry.translation_x, lambda image, v: affine(1, 0, v * 72, 0, 1, 0)(image), SHIFTS),
+        (geometry.translation_y, lambda image, v: affine(1, 0, 0, 0, 1, v * 56)(image), SHIFTS),
     ],
 )
 def test_geometric_operations(ours, pillows, amounts):
     expected = as_batch([pillows(*pair) for pair in zip(PHOTOS, amounts, strict=True)])
-    moved = ours(as_batch(PHOTOS), torch.tensor(amounts))
+    moved = geometry.warp(as_batch(PHOTOS), torch.from_numpy(ours(np.array(amounts), 56, 72)))
     assert (moved != expected).any(1).float().mean() < 0.002  # Pillow's positions are fixed-point
 
 

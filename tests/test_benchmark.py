@@ -31,6 +31,6 @@ def test_ours_beside_another_program(images, capsys):
     flags += ["--repeats", 1, "--warmup", 2, "--steps", 4, "--format", "csv", "--engine", "builtin", "--sizes", 16]
     run("benchmark", *flags, "--other", "theirs", f"test -d {{output}} && printf {shlex.quote(LOG)}", *pairs(TINY))
     theirs, ours = csv.DictReader(capsys.readouterr().out.splitlines())
-    assert (theirs["Run"], theirs["Seconds a step"], theirs["Waiting for data"]) == ("theirs, 16 px", "3.000", "25%")
+    assert (theirs["Run"], theirs["Seconds a step"], theirs["Waiting for data"]) == ("theirs, 16 px", "3.00", "25%")
     assert ours["Run"] == "ERM, 16 px, fp32"
     assert float(ours["Peak GB"]) > 0.1

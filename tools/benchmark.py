@@ -19,7 +19,7 @@ def summary_rows(timings: dict[str, list[Timing]]) -> list[list[str]]:
     reference = next(iter(medians.values())).seconds_per_step
     for name, (seconds, data_share, first_step, peak) in medians.items():
         repeats = sorted(timing.seconds_per_step for timing in timings[name])
-        speed = [f"{seconds:.3f}", f"{repeats[0]:.3f} to {repeats[-1]:.3f}", f"{reference / seconds:.2f}x"]
+        speed = [f"{seconds:#.3g}", f"{repeats[0]:#.3g} to {repeats[-1]:#.3g}", f"{reference / seconds:.2f}x"]
         rows.append([name, *speed, f"{data_share:.0%}", f"{peak / 1e9:.1f}", f"{first_step:.1f}"])
     return rows
 
@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         with tempfile.TemporaryDirectory() as output:
             timing = time_command(command.replace("{output}", shlex.quote(output)), args.warmup, args.steps)
         timings[name].append(timing)
-        print(f"[{repeat + 1}/{args.repeats}] {name}: {timing.seconds_per_step:.3f} s a step", file=sys.stderr)
+        print(f"[{repeat + 1}/{args.repeats}] {name}: {timing.seconds_per_step:#.3g} s a step", file=sys.stderr)
     header = ["Run", "Seconds a step", "Range", "Speed", "Waiting for data", "Peak GB", "Seconds to first step"]
     rows = summary_rows(timings)
     print(escaping.as_csv(header, rows) if args.format == "csv" else escaping.table(header, rows, args.format))

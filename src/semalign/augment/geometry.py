@@ -1,8 +1,39 @@
 """Operations that move pixels, with Pillow's conventions. Amounts have one value for each image."""
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional as F
+
+Amounts = NDArray[np.float64]
+Matrices = NDArray[np.float32]  # (images, 6): the pixel at (x, y) is read at (ax + by + c, dx + ey + f)
+
+
+def _matrices(*coefficients: ArrayLike) -> Matrices:
+    return np.stack(np.broadcast_arrays(*coefficients), axis=1).astype(np.float32)
+
+
+def rotation(degrees: Amounts, height: int, width: int) -> Matrices:
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    x, y = width / 2, height / 2
+    return _matrices(cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y)
+
+
+def shear_x(amount: Amounts, height: int, width: int) -> Matrices:
+    return _matrices(1, amount, 0, 0, 1, 0)
+
+
+def shear_y(amount: Amounts, height: int, width: int) -> Matrices:
+    return _matrices(1, 0, 0, amount, 1, 0)
+
+
+def translation_x(share: Amounts, height: int, width: int) -> Matrices:
+    return _matrices(1, 0, share * width, 0, 1, 0)
+
+
+def translation_y(share: Amounts, height: int, width: int) -> Matrices:
+    return _matrices(1, 0, 0, 0, 1, share * height)
 
 
 def _grid(images: Tensor) -> tuple[Tensor, Tensor]:
@@ -11,51 +42,21 @@ def _grid(images: Tensor) -> tuple[Tensor, Tensor]:
     return torch.arange(width, device=images.device), torch.arange(height, device=images.device)[:, None]
 
 
-def _centres(images: Tensor) -> tuple[Tensor, Tensor]:
-    x, y = _grid(images)
-    return x + 0.5, y + 0.5
-
-
 def _each(amount: Tensor) -> Tensor:
     return amount.view(-1, 1, 1).float()
 
 
-def _read_at(images: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """The pixel under each position, or black outside the image."""
+def warp(images: Tensor, matrices: Tensor) -> Tensor:
+    """The pixel under each transformed centre, or black outside the image."""
     count, _, height, width = images.shape
+    column, row = (index + 0.5 for index in _grid(images))
+    a, b, c, d, e, f = matrices.T[..., None, None]
+    x, y = a * column + (b * row + c), d * column + (e * row + f)
     inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
     first = torch.arange(count, device=images.device).view(-1, 1, 1) * (height * width)
-    places = first + y.long().clamp(0, height - 1) * width + x.long().clamp(0, width - 1)
+    places = (first + y.long() * width + x.long()) * inside
     pixels = images.permute(0, 2, 3, 1).reshape(-1, 3)[places]
     return (pixels * inside[..., None]).permute(0, 3, 1, 2)
-
-
-def rotate(images: Tensor, degrees: Tensor) -> Tensor:
-    half_height, half_width = (side / 2 for side in images.shape[2:])
-    x, y = _centres(images)
-    x, y, angle = x - half_width, y - half_height, _each(degrees).deg2rad()
-    cos, sin = angle.cos(), angle.sin()
-    return _read_at(images, cos * x - sin * y + half_width, sin * x + cos * y + half_height)
-
-
-def shear_x(images: Tensor, amount: Tensor) -> Tensor:
-    x, y = _centres(images)
-    return _read_at(images, x + _each(amount) * y, y)
-
-
-def shear_y(images: Tensor, amount: Tensor) -> Tensor:
-    x, y = _centres(images)
-    return _read_at(images, x, y + _each(amount) * x)
-
-
-def translate_x(images: Tensor, share: Tensor) -> Tensor:
-    x, y = _centres(images)
-    return _read_at(images, x + _each(share) * images.shape[3], y)
-
-
-def translate_y(images: Tensor, share: Tensor) -> Tensor:
-    x, y = _centres(images)
-    return _read_at(images, x, y + _each(share) * images.shape[2])
 
 
 def flip(images: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from semalign.data.dataset import Dataset, Item
 from semalign.data.preprocessing import Pixels, Preprocessing
 
 _GPU_SHARE = 0.25  # of the free memory, that the pixels may take
+_CHUNK = 512  # images in memory on their way there
 
 
 class ImageStore:
@@ -42,7 +43,9 @@ class ImageStore:
         if sum(shard.nbytes for shard in cached) <= _GPU_SHARE * torch.cuda.mem_get_info()[0]:
             self._resident = torch.empty((self._starts[-1], *cached[0].shape[1:]), dtype=torch.uint8, device="cuda")
             for start, shard in zip(self._starts, cached, strict=False):
-                self._resident[start : start + len(shard)] = torch.from_numpy(np.array(shard))
+                for row in range(0, len(shard), _CHUNK):
+                    pixels = torch.from_numpy(np.array(shard[row : row + _CHUNK]))
+                    self._resident[start + row : start + row + len(pixels)] = pixels
 
     def load(self, items: Sequence[Item]) -> Tensor:
         """uint8, (images, 3, height, width), channels last in memory."""

@@ -30,7 +30,10 @@ def _optimizer(parameters: list[nn.Parameter], options: CfgNode) -> torch.optim.
     if options.NAME == "sgd":
         if options.SGD_NESTEROV and not options.MOMENTUM:
             raise SemAlignError("SGD_NESTEROV needs a MOMENTUM above 0.")
-        return torch.optim.SGD(parameters, momentum=options.MOMENTUM, nesterov=options.SGD_NESTEROV, **shared)
+        sgd = torch.optim.SGD(parameters, momentum=options.MOMENTUM, nesterov=options.SGD_NESTEROV, **shared)
+        if options.MOMENTUM:  # fused SGD leaves it as stray memory if fp16's scaler skips the first step
+            sgd.state.update({each: {"momentum_buffer": torch.zeros_like(each)} for each in parameters})
+        return sgd
     kind = torch.optim.AdamW if options.NAME == "adamw" else torch.optim.Adam
     return kind(parameters, betas=(options.ADAM_BETA1, options.ADAM_BETA2), **shared)
 
@@ -46,7 +49,7 @@ class Optimizers:
                 groups.setdefault(node, []).append(parameter)
         self._options = {node: cfg.OPTIM if node == "OPTIM" else method.settings[node] for node in groups}
         self.by_node = {node: _optimizer(parameters, self._options[node]) for node, parameters in groups.items()}
-        self._scaler = torch.amp.GradScaler("cuda", enabled=cfg.TRAIN.PRECISION == "fp16")
+        self._scaler = torch.amp.GradScaler(method.head.weight.device.type, enabled=cfg.TRAIN.PRECISION == "fp16")
 
     def set_epoch(self, epoch: int) -> None:
         for node, optimizer in self.by_node.items():

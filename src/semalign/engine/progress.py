@@ -32,8 +32,8 @@ class Progress:
         left = tqdm.format_interval(statistics.median(seconds) * (self._total_steps - self._steps_done))
         logger.info(
             f"epoch [{epoch + 1}/{self._epochs}] batch [{len(seconds)}/{steps}] "
-            f"time {seconds[-1]:.3f} ({statistics.fmean(seconds):.3f}) "
-            f"data {waits[-1]:.3f} ({statistics.fmean(waits):.3f}) "
+            f"time {seconds[-1]:.4f} ({statistics.fmean(seconds):.4f}) "
+            f"data {waits[-1]:.4f} ({statistics.fmean(waits):.4f}) "
             f"{_figures({name: summary[name] for name in ('loss', 'keep_rate', 'pl_accuracy', 'edu')})} eta {left}"
         )
         self._bar.set_description(f"Epoch {epoch + 1}/{self._epochs}")

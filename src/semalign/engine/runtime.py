@@ -29,7 +29,7 @@ def device_name(device: torch.device) -> str:
 
 
 def check_precision(device: torch.device, precision: str) -> None:
-    if device.type == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported():
+    if device.type == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise SemAlignError(f"{device_name(device)} has no bf16. Use TRAIN.PRECISION fp16 or fp32.")
     if device.type != "cuda" and precision == "fp16":
         raise SemAlignError("TRAIN.PRECISION fp16 needs a GPU. Use fp32 or bf16.")

@@ -142,6 +142,7 @@ class Training:
         batches = itertools.islice(self.batches.of_epoch(epoch, self.method), steps)
         for number, (batch, true_labels) in enumerate(batches, start=1):
             meter.data_arrived()
+            self.method.backbone.begin_step()
             step = self.method.step(batch)
             loss = torch.stack(list(step.losses.values())).sum()
             self.optimizers.minimize(loss)

@@ -93,7 +93,7 @@ class Method(nn.Module):
 
     def features(self, view: Iterable[Tensor]) -> Tensor:
         """(groups, images, width), from one backbone pass for each group."""
-        return torch.stack([self.backbone(images) for images in view])
+        return self.backbone.forward_groups(view)
 
     def sampled_logits(self, features: Tensor) -> Tensor:
         return torch.stack([self.head.sample(group) for group in features])

@@ -1,7 +1,7 @@
 """A timm network that takes pixels and returns features."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import timm
@@ -11,8 +11,10 @@ from yacs.config import CfgNode
 
 from semalign.data.preprocessing import Size
 from semalign.errors import SemAlignError, first_line, unknown
+from semalign.models.grouped_norm import GroupedBatchNorm, group_norms, in_groups
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_GPU_COMPILE_MODE = "reduce-overhead"  # CUDA graphs: Python cannot launch kernels as fast as they end
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,18 @@ def create_network(name: str, size: Size, *, pretrained: bool = False) -> nn.Mod
         ) from None
 
 
+@contextmanager
+def _plain_fp32() -> Iterator[None]:
+    """Left alone, cuDNN rounds to TF32, and spends longer on tuning itself than an evaluation takes."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.allow_tf32, cudnn.benchmark
+    cudnn.allow_tf32 = cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, cudnn.benchmark = before
+
+
 class Backbone(nn.Module):
     """Takes pixels on the scale 0 to 255. One call is one BatchNorm batch."""
 
@@ -60,26 +74,43 @@ class Backbone(nn.Module):
         self.width = self._measure_width()
         self.to(memory_format=torch.channels_last)
         self._dtype: torch.dtype | None = None
-        self._training_pass: Callable[[Tensor], Tensor] = self.network.__call__
+        self._training_pass: Callable[[Backbone, Tensor], Tensor] = Backbone._pass_in_precision
+        self._grouped_norms: list[GroupedBatchNorm] | None = None
+        self._is_graphed = False
 
     def accelerate(self, precision: str, compile: bool) -> None:
         """For training only: evaluation is always plain fp32, so that it can be repeated anywhere."""
         if precision == "bf16" and self.mean.is_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512":
             self._refuse_strides_over_one_column()
         self._dtype = _DTYPES[precision]
-        if compile:
-            self._training_pass = torch.compile(self.network.__call__, dynamic=False)
+        self._is_graphed = compile and self.mean.is_cuda
+        if self._is_graphed:
+            self._grouped_norms = group_norms(self.network)
+            self._training_pass = torch.compile(Backbone._pass_in_precision, dynamic=False, mode=_GPU_COMPILE_MODE)
+        elif compile:
+            self._training_pass = torch.compile(Backbone._pass_in_precision, dynamic=False)
+
+    def begin_step(self) -> None:
+        """CUDA graphs would otherwise take each backward pass for a step's end, and write over its gradients."""
+        if self._is_graphed:
+            torch.compiler.cudagraph_mark_step_begin()
 
     def standardize(self, pixels: Tensor) -> Tensor:
         return (pixels - self.mean) / self.std
 
     def forward(self, pixels: Tensor) -> Tensor:
-        images = self.standardize(pixels)
-        if not self.training:
-            return self.network(images)
-        with torch.autocast(images.device.type, self._dtype, enabled=self._dtype is not None):
-            features = self._training_pass(images.contiguous(memory_format=torch.channels_last))
-        return features.to(images.dtype)
+        if self.training:
+            return self._training_pass(self, pixels).clone()  # a CUDA graph writes over its output in the next step
+        with _plain_fp32() if pixels.is_cuda else nullcontext():
+            return self.network(self.standardize(pixels))
+
+    def forward_groups(self, groups: Iterable[Tensor]) -> Tensor:
+        """(groups, images, width). Each group is a BatchNorm batch."""
+        if self._grouped_norms is None or not self.training:
+            return torch.stack([self(pixels) for pixels in groups])
+        parts = list(groups)
+        with in_groups(self._grouped_norms, len(parts)):
+            return self(torch.cat(parts)).unflatten(0, (len(parts), -1))
 
     def forward_repeatably(self, pixels: Tensor) -> tuple[Tensor, Callable[[], None]]:
         """The features, and a function that moves BatchNorm's running statistics as the same pass would again."""
@@ -100,6 +131,11 @@ class Backbone(nn.Module):
                 statistic.mul_(decay).add_(share)
 
         return features, repeat
+
+    def _pass_in_precision(self, pixels: Tensor) -> Tensor:
+        images = self.standardize(pixels).contiguous(memory_format=torch.channels_last)
+        with torch.autocast(images.device.type, self._dtype, enabled=self._dtype is not None):
+            return self.network(images).to(images.dtype)
 
     def _refuse_strides_over_one_column(self) -> None:
         """For such a convolution, torch 2.14's AVX-512 kernels return stray memory as the weights' bf16 gradient."""
