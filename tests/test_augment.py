@@ -7,9 +7,10 @@ from PIL import Image, ImageEnhance, ImageOps
 from sklearn.datasets import load_sample_image
 from support import config
 
-from semalign.augment import colour, geometry, restyle
+from semalign.augment import colour, geometry
 from semalign.augment.views import draw_view
 from semalign.config.keys import TRANSFORMS
+from semalign.methods.semalign import restyle
 
 PHOTOS = [Image.fromarray(load_sample_image(name)).resize((72, 56)) for name in ("china.jpg", "flower.jpg")]
 PHOTOS += [PHOTOS[0].point(lambda level: 90 + level // 4), Image.new("RGB", (72, 56), (7, 130, 255))]

@@ -4,9 +4,9 @@ import torch
 from support import TRAINERS, config, train
 
 import semalign
-from semalign.augment.restyle import Restyle
 from semalign.augment.views import draw_view
 from semalign.config.keys import TRANSFORMS
+from semalign.methods.semalign.restyle import Restyle
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

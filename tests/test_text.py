@@ -12,9 +12,11 @@ from torch.nn import functional as F
 
 import semalign
 from semalign.errors import SemAlignError
+from semalign.methods.semalign import SemAlign
+from semalign.methods.semalign.prompts import TEMPLATES, class_prompts
+from semalign.methods.semalign.prototypes import text_prototypes
 from semalign.models import text
-from semalign.models.prompts import TEMPLATES, class_prompts
-from semalign.models.prototypes import initial_prototypes
+from semalign.models.weights import build_backbone
 
 PROMPTS = {"cat": ["a cat.", "art of the small cat."], "dog": ["a dog."]}
 
@@ -84,7 +86,7 @@ def test_a_real_sentence_encoder_knows_what_is_alike():
 
 
 def test_an_encoder_that_cannot_be_had(tmp_path, monkeypatch):
-    assert "TRAINER.SEMALIGN.TEXT_ENCODER to a local folder" in refusal(text.class_embeddings, str(tmp_path), PROMPTS)
+    assert "TRAINER.SEMALIGN.TEXT_ENCODER to a local folder" in refusal(text_prototypes, str(tmp_path), PROMPTS)
     np.save(tmp_path / "rows.npy", np.ones((3, 4)))
     assert "for each of 2 classes" in refusal(text.class_embeddings, str(tmp_path / "rows.npy"), PROMPTS)
     monkeypatch.setitem(sys.modules, "clip", None)
@@ -112,7 +114,8 @@ def test_the_controls_take_the_language_away(tmp_path):
 
     def prototypes(kind):
         changes = {"TRAINER.SEMALIGN.PROTOTYPES": kind, "TRAINER.SEMALIGN.TEXT_ENCODER": tmp_path / "rows.npy"}
-        return initial_prototypes(list("vwxyz"), 8, config("", changes).TRAINER.SEMALIGN, seed=1)
+        cfg = config("", changes)
+        return SemAlign(build_backbone(cfg), list("vwxyz"), cfg).prototypes.embeddings
 
     assert torch.equal(prototypes("text"), torch.eye(5))
     assert (prototypes("shuffled").trace(), prototypes("shuffled").sum(0).tolist()) == (0, [1] * 5)

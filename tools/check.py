@@ -5,8 +5,6 @@ It takes the flags of `train`; without --dataset-config-file, --root is a folder
 
 from collections.abc import Sequence
 
-from yacs.config import CfgNode
-
 from semalign import escaping
 from semalign.cli import Parser, add_data_flags, config_layers, run_command
 from semalign.config.option import AUTO
@@ -16,32 +14,20 @@ from semalign.data.readers import read_dataset
 from semalign.errors import SemAlignError
 
 
-def describe_prompts(cfg: CfgNode, class_names: Sequence[str]) -> str:
-    from semalign.models.prompts import class_prompts
-    from semalign.models.prototypes import reads_text
-
-    options = cfg.TRAINER.get("SEMALIGN")
-    if not reads_text(options):
-        return "Prompts: none, as these settings use no text."
-    if options.TEXT_ENCODER.endswith(".npy"):
-        return f"Prompts: none. The rows of {options.TEXT_ENCODER} must be, in order: {class_names}"
-    prompts = class_prompts(class_names, options.TEMPLATES, options.DESCRIPTIONS)
-    rows = [("" if number else name, text) for name, texts in prompts.items() for number, text in enumerate(texts)]
-    return escaping.table(["Class", f"Prompts for {options.TEXT_ENCODER}"], rows)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     add_data_flags(parser)
     parser.set_defaults(dataset_config_file="configs/datasets/folder.yaml")
     args, pairs = parser.parse_with_pairs(argv)
     from semalign.config.load import build_config, refuse_unheeded  # torch is slow to import; --help should not wait
+    from semalign.methods import find_method
 
     cfg = build_config(*config_layers(args, pairs))
     refuse_unheeded(cfg)
     dataset = read_dataset(cfg)
     print(escaping.table(audit.COUNTS_HEADER, audit.counts(dataset)), end="\n\n")
-    print(describe_prompts(cfg, dataset.class_names), end="\n\n", flush=True)
+    method = find_method(cfg.TRAINER.NAME)
+    print(method.check_notes(method.settings_in(cfg), dataset.class_names), end="\n\n", flush=True)
     value_range = training_range(dataset) if cfg.INPUT.VALUE_RANGE == AUTO else cfg.INPUT.VALUE_RANGE
     faults = audit.find_faults(dataset, value_range, cfg.DATALOADER.NUM_WORKERS)
     unreadable = faults.findings.unreadable

@@ -36,7 +36,7 @@ def _fingerprint(stamps: tuple[tuple[Path, int, int], ...], most_bytes: int | No
     return f"sha256:{digest.hexdigest()[:16]}"
 
 
-def traceable(name: str, most_bytes: int | None = None) -> str:
+def name_with_fingerprint(name: str, most_bytes: int | None = None) -> str:
     """A model's name for a result: a hub id as it is, a local one by its content and not by its place."""
     content = fingerprint(name, most_bytes)
     return name if content == name else f"{Path(name).expanduser().resolve().name} ({content})"

@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 from semalign.config.load import build_config, options_of
 from semalign.config.option import Option
 from semalign.config.tree import Settings, flatten, frozen
-from semalign.fingerprints import fingerprint, locate, traceable
+from semalign.fingerprints import fingerprint, locate, name_with_fingerprint
 from semalign.methods import find_method
 from semalign.methods.lookup import code_digest
 from semalign.models.normalization import PAPER_WEIGHTS
@@ -87,7 +87,7 @@ def departures(
         return set(value) if key.endswith((".TRANSFORMS", ".STRONG_TRANSFORMS")) else value
 
     return {
-        key: traceable(settings[key], most_bytes) if option.is_location else settings[key]
+        key: name_with_fingerprint(settings[key], most_bytes) if option.is_location else settings[key]
         for key, option in options.items()
         if option.changes_result
         and key not in _COORDINATES

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from semalign.engine.runtime import device_name
 from semalign.files import FORMATS
-from semalign.fingerprints import traceable
-from semalign.models.prototypes import reads_text
+from semalign.fingerprints import name_with_fingerprint
 from semalign.models.weights import weights_name
 
 if TYPE_CHECKING:
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 def describe_run(run: "Training") -> dict[str, Any]:
     """The part of a result that scoring again leaves as it is."""
-    cfg, dataset, settings = run.cfg, run.dataset, run.method.settings
+    cfg, dataset = run.cfg, run.dataset
     split = dataset.split
     return {
         "format": FORMATS["result"],
@@ -40,8 +39,9 @@ def describe_run(run: "Training") -> dict[str, Any]:
             "unlabeled": len(split.unlabeled),
         },
         "backbone": cfg.MODEL.BACKBONE.NAME,
-        "weights": traceable(weights_name(cfg)),
-        "text_encoder": traceable(settings.TEXT_ENCODER) if reads_text(settings) else None,
+        "weights": name_with_fingerprint(weights_name(cfg)),
+        "text_encoder": None,
+        **run.method.result_entries(),
         "method_files": run.method_files,
         "precision": cfg.TRAIN.PRECISION,
         "compiled": cfg.TRAIN.COMPILE,

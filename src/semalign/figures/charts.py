@@ -67,13 +67,13 @@ def prototype_similarity(run: StoredRun) -> Figure | None:
     if not (prototypes := run.prototypes()):
         return None
     names = run.dataset.class_names
-    figure, (axes,) = canvas(1, 2, _side(names), _side(names))
-    cosines = [(rows @ rows.T).numpy() for rows in prototypes]
-    for panel, title, values in zip(axes, ["Before refinement", "After"], cosines, strict=True):
+    figure, (axes,) = canvas(1, len(prototypes), _side(names), _side(names))
+    cosines = [(rows @ rows.T).numpy() for rows in prototypes.values()]
+    for panel, title, values in zip(axes, prototypes, cosines, strict=True):
         between = values[~np.eye(len(names), dtype=bool)].mean()
         _draw_matrix(panel, values, [[f"{v:.2f}" for v in row] for row in values], names, min(0, np.min(cosines)))
         panel.set_title(f"{title}: mean cosine {between:.2f}")
-    figure.colorbar(axes[1].images[0], ax=axes, shrink=0.7)
+    figure.colorbar(axes[-1].images[0], ax=axes, shrink=0.7)
     return figure
 
 

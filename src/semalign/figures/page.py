@@ -34,7 +34,7 @@ _SECTIONS = {
         "Grad-CAM for the predicted class, on images that it did not train on. It is as coarse as the last feature "
         "map: in a ResNet, one cell for 32 × 32 pixels.",
     ),
-    "augmentations": ("Augmentations", "The last three are SemAlign's own; other methods do not train on them."),
+    "augmentations": ("Augmentations", sheets.whose_augmentations()),
 }
 
 

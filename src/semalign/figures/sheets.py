@@ -10,7 +10,6 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from semalign.augment import restyle
 from semalign.augment.views import draw_view
 from semalign.data.cache import ImageFiles
 from semalign.data.dataset import Item
@@ -18,6 +17,7 @@ from semalign.figures.canvas import canvas
 from semalign.figures.lettering import caption
 from semalign.figures.measures import grad_cam
 from semalign.figures.stored_run import StoredRun
+from semalign.methods.lookup import shipped_methods
 
 _AUGMENTED = 4
 _EXPLAINED_CLASSES, _EXPLAINED_DOMAINS = 7, 5
@@ -32,11 +32,10 @@ def augmentations(run: StoredRun) -> Figure:
     views = {
         "Original": images,
         "Weak": draw_view(images, cfg.INPUT.TRANSFORMS, cfg.INPUT, rng),
-        "Strong": draw_view(images, run.setting("STRONG_TRANSFORMS"), cfg.INPUT, rng),
-        "Phase only": restyle.phase_only(images),
-        "Amplitude swap": restyle.swap_amplitude(images, images.roll(1, 0)),
-        "Texture reduction": restyle.reduce_texture(images),
+        "Strong": draw_view(images, run.method_settings["STRONG_TRANSFORMS"], cfg.INPUT, rng),
     }
+    for method in shipped_methods().values():
+        views |= {title: view(images) for title, view in method.page_views.items()}
     figure, axes = canvas(len(items), len(views), 1.6, 1.65)
     for column, (title, view) in zip(axes.T, views.items(), strict=True):
         column[0].set_title(title, fontsize=10)
@@ -45,6 +44,15 @@ def augmentations(run: StoredRun) -> Figure:
     for panel, item in zip(axes[:, 0], items, strict=True):
         panel.set_ylabel(caption(item.domain))
     return figure
+
+
+def whose_augmentations() -> str:
+    """For the reader of that figure, which is the same for every method."""
+    return " ".join(
+        f"{', '.join(method.page_views)}: these are {name}'s own; other methods do not train on them."
+        for name, method in shipped_methods().items()
+        if method.page_views
+    )
 
 
 def attention(run: StoredRun) -> Figure | None:

@@ -1,20 +1,20 @@
 """A run folder, opened to be looked at."""
 
 import random
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from semalign.config.tree import Settings, flatten
+from semalign.config.tree import Settings
 from semalign.data.dataset import Item
 from semalign.engine.evaluation import Scores
 from semalign.engine.run_folder import read_result
 from semalign.engine.stored_model import StoredModel
 from semalign.engine.unseen import Reader
-from semalign.models.prototypes import Prototypes
+from semalign.methods.lookup import shipped_methods
 
 _MOST_IMAGES = 20_000
 
@@ -38,20 +38,15 @@ class StoredRun(StoredModel):
         """Held-out or target images, as the model sees them."""
         return self.pixels.evaluation.load(items)
 
-    def setting(self, name: str) -> Any:
-        """One of the method's own, or None if it has none of that name."""
-        settings = flatten(self.cfg.TRAINER)
-        return next((value for key, value in settings.items() if key.partition(".")[2] == name), None)
+    @property
+    def method_settings(self) -> Mapping[str, Any]:
+        """The one trainer's node that a run stores."""
+        return next((node for node in self.cfg.TRAINER.values() if isinstance(node, Mapping)), {})
 
-    @torch.no_grad()
-    def prototypes(self) -> tuple[Tensor, Tensor] | None:
-        """Before and after the refinement, if the method has any."""
-        tensors = self.checkpoint["method"].items()
-        state = {key.removeprefix("prototypes."): value for key, value in tensors if key.startswith("prototypes.")}
-        if "embeddings" not in state:
-            return None
-        alpha = self.setting("RFR_ALPHA") if self.setting("APPLY_ORTH") else 1
-        width = self.classifier.backbone.width
-        prototypes = Prototypes(state["embeddings"], width, alpha=alpha, reduction=self.setting("RFR_REDUCTION"))
-        prototypes.load_state_dict(state)
-        return prototypes.embeddings, prototypes()
+    def prototypes(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for method in shipped_methods().values():
+            found |= method.page_prototypes(
+                self.method_settings, self.checkpoint["method"], self.classifier.backbone.width
+            )
+        return found

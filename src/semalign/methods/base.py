@@ -1,8 +1,8 @@
 """The parts that methods share."""
 
 import random
-from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -36,6 +36,7 @@ class Method(nn.Module):
     node_aliases: ClassVar[tuple[str, ...]] = ()  # the TRAINER nodes that the official code reads
     uses_unlabeled: ClassVar[bool] = True
     views: tuple[str, ...] = ("weak", "strong")
+    page_views: ClassVar[dict[str, Callable[[Tensor], Tensor]]] = {}  # its own augmentations, by title, for a page
     backpropagate: Callable[[Tensor], None] | None = None  # set by the run that trains it
 
     def __init_subclass__(cls) -> None:
@@ -51,9 +52,13 @@ class Method(nn.Module):
         """Where its options live: the one node that Dassl's train.py leaves a trainer."""
         return f"TRAINER.{cls.dassl_name().upper()}"
 
+    @classmethod
+    def settings_in(cls, cfg: CfgNode) -> CfgNode:
+        return cfg.TRAINER[cls.dassl_name().upper()]
+
     def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:
         super().__init__()
-        self.settings: CfgNode = cfg.TRAINER[self.dassl_name().upper()]
+        self.settings = self.settings_in(cfg)
         self.class_names, self.num_classes = list(class_names), len(class_names)
         self.backbone = backbone
         self.head = self.build_head()
@@ -83,6 +88,23 @@ class Method(nn.Module):
 
     def step(self, batch: Batch) -> Step:
         raise NotImplementedError
+
+    def result_entries(self) -> dict[str, Any]:
+        """What it adds to result.json, as JSON values."""
+        return {}
+
+    @classmethod
+    def check_notes(cls, settings: Mapping[str, Any], class_names: Sequence[str]) -> str:
+        """What `semalign check` shows of its own inputs, without building it."""
+        return "Prompts: none, as these settings use no text."
+
+    @classmethod
+    def page_prototypes(cls, settings: Mapping[str, Any], state: Mapping[str, Tensor], width: int) -> dict[str, Tensor]:
+        """Unit rows, one for each class, by title: a run's page shows their cosines. `width` is the backbone's.
+
+        A page runs no code of a user's, so each shipped method is asked, and answers if the stored state is its kind.
+        """
+        return {}
 
     def settled(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
         """The terms, backpropagated at once, which frees their passes' memory. No later term may share a pass."""

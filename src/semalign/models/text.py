@@ -15,7 +15,6 @@ from semalign.errors import SemAlignError, some
 from semalign.files import cached, digest_of
 from semalign.fingerprints import fingerprint
 from semalign.log import logger
-from semalign.models.prompts import BETTER_TEXT
 from semalign.models.weights import refuse_damaged_download
 
 _OPENAI_NAMES = ("RN50", "RN101", "RN50x4", "RN50x16", "RN50x64", "ViT-B/32", "ViT-B/16", "ViT-L/14", "ViT-L/14@336px")
@@ -23,26 +22,28 @@ _OPENAI_NAMES = ("RN50", "RN101", "RN50x4", "RN50x16", "RN50x64", "ViT-B/32", "V
 Encoded = tuple[Tensor, bool]  # the mean of a class's raw embeddings, and whether a prompt was cut short
 
 
-def class_embeddings(encoder: str, prompts: Mapping[str, Sequence[str]]) -> Tensor:
-    """K of section 3.3: a unit row for each class."""
+def class_embeddings(
+    encoder: str, prompts: Mapping[str, Sequence[str]], *, key: str = "TEXT_ENCODER", advice: str = ""
+) -> Tensor:
+    """A unit row for each class. Refusals name the config `key`, and the warning on long text ends in `advice`."""
     if encoder.endswith(".npy"):
-        return F.normalize(_read_rows(Path(encoder).expanduser(), len(prompts)), dim=1)
+        return F.normalize(_read_rows(Path(encoder).expanduser(), len(prompts), key), dim=1)
 
     def encode() -> dict[str, Any]:
-        rows, cut = zip(*_encode(encoder, list(prompts.values())), strict=True)
+        rows, cut = zip(*_encode(encoder, list(prompts.values()), key), strict=True)
         return {"embeddings": torch.stack(rows).tolist(), "cut": cut}
 
     stored = cached("text", digest_of([fingerprint(encoder), list(prompts.values())], 32), encode)
     if too_long := [name for name, was_cut in zip(prompts, stored["cut"], strict=True) if was_cut]:
-        logger.warning(f"The text of {some(too_long)} is too long for {encoder}, and was cut. {BETTER_TEXT}")
+        logger.warning(f"The text of {some(too_long)} is too long for {encoder}, and was cut. {advice}")
     return F.normalize(torch.tensor(stored["embeddings"]), dim=1)
 
 
-def _read_rows(path: Path, classes: int) -> Tensor:
+def _read_rows(path: Path, classes: int, key: str) -> Tensor:
     try:
         rows = np.load(path, mmap_mode="r")
     except (OSError, ValueError, EOFError):
-        raise SemAlignError(f"{path} is missing or is not a .npy array. Check TRAINER.SEMALIGN.TEXT_ENCODER.") from None
+        raise SemAlignError(f"{path} is missing or is not a .npy array. Check {key}.") from None
     if rows.ndim != 2 or len(rows) != classes or rows.dtype.kind not in "fiu":
         raise SemAlignError(f"{path} has shape {rows.shape}; it needs a row of numbers for each of {classes} classes.")
     if not (np.isfinite(rows).all() and rows.any(1).all()):
@@ -50,14 +51,14 @@ def _read_rows(path: Path, classes: int) -> Tensor:
     return torch.from_numpy(rows.astype(np.float32))
 
 
-def _encode(encoder: str, prompts: Sequence[Sequence[str]]) -> list[Encoded]:
+def _encode(encoder: str, prompts: Sequence[Sequence[str]], key: str) -> list[Encoded]:
     logger.info(f"Encoding the class prompts with {encoder}")
     path = Path(encoder).expanduser()
     is_openai = encoder in _OPENAI_NAMES or path.suffix == ".pt"
     if is_openai and not importlib.util.find_spec("clip"):
         raise SemAlignError(
             f"{encoder} needs OpenAI's clip package (github.com/openai/CLIP). Install it, or set "
-            "TRAINER.SEMALIGN.TEXT_ENCODER to a Hugging Face id such as openai/clip-vit-base-patch16."
+            f"{key} to a Hugging Face id such as openai/clip-vit-base-patch16."
         )
     encode = _encode_with_openai if is_openai else _encode_with_transformers
     try:
@@ -68,7 +69,7 @@ def _encode(encoder: str, prompts: Sequence[Sequence[str]]) -> list[Encoded]:
         refuse_damaged_download(encoder)
         raise SemAlignError(
             f"Cannot load the text encoder {encoder} ({type(error).__name__}).\n"
-            "Check the name and the network, or set TRAINER.SEMALIGN.TEXT_ENCODER to a local folder or a .npy file."
+            f"Check the name and the network, or set {key} to a local folder or a .npy file."
         ) from error
 
 

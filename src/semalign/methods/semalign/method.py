@@ -1,6 +1,7 @@
 """SemAlign: FixMatch with a stochastic head, features aligned to language, and no image wasted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,13 +9,22 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from semalign import losses
-from semalign.augment.restyle import Restyle
 from semalign.config.option import Option
+from semalign.escaping import table
+from semalign.fingerprints import name_with_fingerprint
+from semalign.log import logger
 from semalign.methods.base import Method, classifier_option
+from semalign.methods.semalign.prompts import TEMPLATES, class_prompts
+from semalign.methods.semalign.prototypes import (
+    Prototypes,
+    random_prototypes,
+    refuse_equal_prototypes,
+    shuffled_prototypes,
+    text_prototypes,
+)
+from semalign.methods.semalign.restyle import Restyle, phase_only, reduce_texture, swap_amplitude
 from semalign.methods.step import Batch, PseudoLabels, Step
 from semalign.models.backbone import Backbone
-from semalign.models.prompts import TEMPLATES
-from semalign.models.prototypes import Prototypes, has_prototypes, initial_prototypes, refuse_equal_prototypes
 
 
 class SemAlign(Method):
@@ -46,6 +56,11 @@ class SemAlign(Method):
         "UNLABELED_ONLY": Option(False, "keep labeled images out of the unsupervised terms"),
         "K_PER_DOMAIN": Option(False, "choose k for each domain, not for the step"),
     }
+    page_views = {
+        "Phase only": phase_only,
+        "Amplitude swap": lambda images: swap_amplitude(images, images.roll(1, 0)),
+        "Texture reduction": reduce_texture,
+    }
 
     def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:
         super().__init__(backbone, class_names, cfg)
@@ -54,10 +69,17 @@ class SemAlign(Method):
         self.prototypes: Prototypes | None = None
         if settings.APPLY_EXTRA_AUG:
             self.restyle = Restyle(settings.EXTRA_AUG_PROB, settings.BANK_SIZE, cfg.INPUT.SIZE)
-        if has_prototypes(settings):
-            embeddings = initial_prototypes(class_names, backbone.width, settings, cfg.SEED)
-            alpha = settings.RFR_ALPHA if settings.APPLY_ORTH else 1
-            self.prototypes = Prototypes(embeddings, backbone.width, alpha=alpha, reduction=settings.RFR_REDUCTION)
+        if _has_prototypes(settings):
+            self.prototypes = _refining(self._first_prototypes(cfg.SEED), backbone.width, settings)
+
+    def _first_prototypes(self, seed: int) -> Tensor:
+        settings = self.settings
+        if settings.PROTOTYPES == "random":
+            return random_prototypes(self.num_classes, self.backbone.width, seed)
+        logger.info(f"Text encoder: {settings.TEXT_ENCODER}")
+        prompts = class_prompts(self.class_names, settings.TEMPLATES, settings.DESCRIPTIONS)
+        embeddings = text_prototypes(settings.TEXT_ENCODER, prompts)
+        return shuffled_prototypes(embeddings, seed) if settings.PROTOTYPES == "shuffled" else embeddings
 
     def check_start(self) -> None:
         if self.prototypes is not None:
@@ -114,3 +136,38 @@ class SemAlign(Method):
             if is_on:
                 terms[name] = torch.stack([loss(*group, settings.CONF_THRE) for group in groups]).mean()
         return terms, torch.stack([k for *_, k in groups]).float().mean()
+
+    def result_entries(self) -> dict[str, Any]:
+        return {"text_encoder": name_with_fingerprint(self.settings.TEXT_ENCODER)} if _reads_text(self.settings) else {}
+
+    @classmethod
+    def check_notes(cls, settings: Mapping[str, Any], class_names: Sequence[str]) -> str:
+        if not _reads_text(settings):
+            return super().check_notes(settings, class_names)
+        encoder = settings["TEXT_ENCODER"]
+        if encoder.endswith(".npy"):
+            return f"Prompts: none. The rows of {encoder} must be, in order: {class_names}"
+        prompts = class_prompts(class_names, settings["TEMPLATES"], settings["DESCRIPTIONS"])
+        rows = [("" if number else name, text) for name, texts in prompts.items() for number, text in enumerate(texts)]
+        return table(["Class", f"Prompts for {encoder}"], rows)
+
+    @classmethod
+    def page_prototypes(cls, settings: Mapping[str, Any], state: Mapping[str, Tensor], width: int) -> dict[str, Tensor]:
+        if "prototypes.embeddings" not in state or "RFR_ALPHA" not in settings:
+            return {}
+        prototypes = _refining(state["prototypes.embeddings"], width, settings)
+        prototypes.load_state_dict({key: state[f"prototypes.{key}"] for key in prototypes.state_dict()})
+        return {"Before refinement": prototypes.embeddings, "After": prototypes().detach()}
+
+
+def _has_prototypes(settings: Mapping[str, Any]) -> bool:
+    return settings["APPLY_SA"] or settings["APPLY_CON"] or settings["APPLY_ORTH"]
+
+
+def _reads_text(settings: Mapping[str, Any]) -> bool:
+    return _has_prototypes(settings) and settings["PROTOTYPES"] != "random"
+
+
+def _refining(embeddings: Tensor, feature_width: int, settings: Mapping[str, Any]) -> Prototypes:
+    alpha = settings["RFR_ALPHA"] if settings["APPLY_ORTH"] else 1
+    return Prototypes(embeddings, feature_width, alpha=alpha, reduction=settings["RFR_REDUCTION"])

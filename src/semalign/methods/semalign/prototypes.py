@@ -1,39 +1,33 @@
 """The class prototypes that SemAlign pulls features towards."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from yacs.config import CfgNode
 
 from semalign.errors import SemAlignError, some
-from semalign.log import logger
-from semalign.models.prompts import class_prompts
+from semalign.methods.semalign.prompts import BETTER_TEXT
 from semalign.models.text import class_embeddings
 
 
-def has_prototypes(options: CfgNode) -> bool:
-    return any(options.get(switch) for switch in ("APPLY_SA", "APPLY_CON", "APPLY_ORTH"))
+def text_prototypes(encoder: str, prompts: Mapping[str, Sequence[str]]) -> Tensor:
+    """K of section 3.3."""
+    return class_embeddings(encoder, prompts, key="TRAINER.SEMALIGN.TEXT_ENCODER", advice=BETTER_TEXT)
 
 
-def reads_text(options: CfgNode | None) -> bool:
-    return options is not None and has_prototypes(options) and options.get("PROTOTYPES") in ("text", "shuffled")
+def random_prototypes(classes: int, width: int, seed: int) -> Tensor:
+    """A control without language: orthonormal rows."""
+    noise = torch.randn(max(width, classes), classes, generator=torch.Generator().manual_seed(seed))
+    return torch.linalg.qr(noise).Q.T.contiguous()
 
 
-def initial_prototypes(class_names: Sequence[str], width: int, options: CfgNode, seed: int) -> Tensor:
-    """The text embeddings, or one of two controls that take the language away."""
-    classes, generator = len(class_names), torch.Generator().manual_seed(seed)
-    if options.PROTOTYPES == "random":
-        return torch.linalg.qr(torch.randn(max(width, classes), classes, generator=generator)).Q.T.contiguous()
-    logger.info(f"Text encoder: {options.TEXT_ENCODER}")
-    embeddings = class_embeddings(
-        options.TEXT_ENCODER, class_prompts(class_names, options.TEMPLATES, options.DESCRIPTIONS)
-    )
-    if options.PROTOTYPES == "shuffled":  # one cycle, so that no class keeps its own name
-        order = torch.randperm(classes, generator=generator)
-        embeddings[order] = embeddings[order.roll(1)]
-    return embeddings
+def shuffled_prototypes(embeddings: Tensor, seed: int) -> Tensor:
+    """A control with the wrong language. The rows move in one cycle, so that no class keeps its own."""
+    order = torch.randperm(len(embeddings), generator=torch.Generator().manual_seed(seed))
+    shuffled = embeddings.clone()
+    shuffled[order] = embeddings[order.roll(1)]
+    return shuffled
 
 
 def refuse_equal_prototypes(embeddings: Tensor, class_names: Sequence[str], encoder: str) -> None:
