@@ -3,16 +3,16 @@
 from dassl.data.datasets import DATASET_REGISTRY, DatasetBase, Datum
 from yacs.config import CfgNode
 
-from semalign.config.adopt import adopt_data_settings
 from semalign.data.dataset import Item
 from semalign.data.readers import READERS, read_dataset
+from semalign.engine.dassl_config import data_config
 
 
 class SSDGDataset(DatasetBase):
     """The library's reader and split, as Dassl's trainers expect them. No target image is in `train_u`."""
 
     def __init__(self, cfg: CfgNode) -> None:
-        dataset = read_dataset(adopt_data_settings(cfg))
+        dataset = read_dataset(data_config(cfg))
         self.dataset_dir = str(dataset.image_dir)
         self.domains = sorted(dataset.sources + dataset.targets)
         names = dict(enumerate(dataset.class_names))

@@ -13,12 +13,12 @@ import pytest
 import torch
 from PIL import Image
 
-from semalign.config.load import build_config
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.data.images import shown_image
 from semalign.data.readers import read_dataset
-from semalign.engine.checkpoint import read_checkpoint
+from semalign.engine.configure import build_config
 from semalign.errors import SemAlignError
+from semalign.inference.checkpoint import read_checkpoint
 from semalign.log import transcript
 
 REPOSITORY = Path(__file__).parent.parent

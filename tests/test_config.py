@@ -3,9 +3,9 @@ from support import REPOSITORY, checkout, evaluate, refusal, train
 
 from semalign import limits
 from semalign.cli import Parser, add_data_flags, config_layers
-from semalign.config.load import build_config
-from semalign.config.tree import read_settings
-from semalign.engine.identity import departures
+from semalign.config.tree import flatten, read_settings
+from semalign.engine.configure import build_config, setup_of
+from semalign.engine.departures import departures
 from semalign.engine.optimization import learning_rate
 from semalign.files import read_json, read_yaml
 from semalign.study.grid import read_grid
@@ -21,7 +21,7 @@ def test_the_defaults_are_the_papers():
     cfg = from_command_line("--dataset-config-file", "configs/datasets/ssdg_pacs.yaml")
     assert (cfg.SEED, cfg.OPTIM.MAX_EPOCH, cfg.INPUT.SIZE, cfg.DATASET.NUM_LABELED) == (1, 20, (224, 224), 210)
     assert (cfg.OPTIM.LR, cfg.TRAINER.SEMALIGN.C_OPTIM.LR, cfg.TRAINER.SEMALIGN.C_OPTIM.MAX_EPOCH) == (0.003, 0.01, 20)
-    assert departures(cfg) == {}
+    assert departures(setup_of(cfg)) == {}
 
 
 def test_dassls_precedence_and_pairs_after_a_list_flag(tmp_path):
@@ -61,6 +61,41 @@ def test_refusals(words, cause):
 def test_each_shipped_file_is_for_its_folders_trainer(file, said):
     build_config(read_settings(file), {"TRAINER.NAME": file.parent.name})
     assert "not used" not in said()
+
+
+@pytest.mark.parametrize(
+    ("trainer", "key", "value", "reason"),
+    [
+        ("SemAlign", "INPUT.INTERPOLATION", "bicubic", "antialiased"),
+        ("SemAlign", "OPTIM.STAGED_LR", True, "the head has its own rate"),
+        ("UPCSC", "TRAINER.STYLEMATCH.P_OPTIM.SGD_DAMPNING", 0.5, "no dampening"),
+        ("ERM", "TRAINER.STYLEMATCH.APPLY_AUG", True, "use FixMatch"),
+        ("FBCSA", "TRAINER.FBASA.CLASSIFIER", "stochastic", "only the version on FixMatch"),
+        ("SemAlign", "TRAINER.DGWM.CLASSIFIER", "stochastic", "only the version on FixMatch"),
+        ("FixMatch", "TRAINER.FIXMATCH.N_ENSEMBLE", "many", "a whole number"),
+    ],
+)
+def test_a_foreign_value_that_we_cannot_honour_is_refused_with_the_reason(trainer, key, value, reason):
+    assert reason in refusal(build_config, {"TRAINER.NAME": trainer, key: value})
+
+
+def test_foreign_keys_are_read_and_are_no_part_of_a_config():
+    theirs = {"VERBOSE": False, "OPTIM.STAGED_LR": False, "TRAINER.STYLEMATCH.N_ENSEMBLE": 3}
+    cfg = build_config(theirs, {"TRAINER.NAME": "FixMatch", "TRAINER.STYLEMATCH.CONF_THRE": 0.5})
+    assert cfg == build_config({"TRAINER.NAME": "FixMatch", "TRAINER.SSDGFIXMATCH.CONF_THRE": 0.5})
+    assert not {"VERBOSE", "OPTIM.STAGED_LR", "TRAINER.SSDGFIXMATCH.N_ENSEMBLE"} & flatten(cfg).keys()
+
+
+def test_a_users_class_reads_its_baselines_files_and_may_take_a_foreign_key_for_its_own(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from semalign.config.option import Option\n"
+        "from semalign.methods.fixmatch import FixMatch\n"
+        "class Styled(FixMatch):\n"
+        "    options = FixMatch.options | {'APPLY_STY': Option(False, 'its own')}\n"
+    )
+    theirs = {"TRAINER.STYLEMATCH.APPLY_STY": True, "TRAINER.STYLEMATCH.SAVE_SIGMA": False}
+    settings = build_config(theirs, {"TRAINER.NAME": f"{tmp_path}/mine.py:Styled"}).TRAINER.STYLED
+    assert (settings.APPLY_STY, "SAVE_SIGMA" in settings) == (True, False)
 
 
 @pytest.mark.parametrize("peer", ["ssdg-benchmark", "FBC-SA", "DGWM", "UPCSC"])

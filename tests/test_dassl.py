@@ -25,9 +25,9 @@ from support import (
     train,
 )
 
-from semalign.config.load import build_config
 from semalign.data.readers import read_dataset
 from semalign.data.sampling import DomainSampler
+from semalign.engine.configure import build_config
 from semalign.engine.optimization import learning_rate
 
 pytestmark = needs_dassl
@@ -192,3 +192,21 @@ def test_the_stock_train_py_gives_a_folder_the_defaults_that_ours_does(tmp_path,
     assert same_weights(tmp_path / "stock", tmp_path / "ours")
     flags += ["--eval-only", "--model-dir", tmp_path / "stock", "--output-dir", tmp_path / "eval"]
     assert f"* accuracy: {result['accuracy']:.1f}%" in python(script, *flags, *pairs(settings))
+
+
+def test_in_a_dassl_programs_config_foreign_keys_load_and_are_checked(images, tmp_path):
+    from dassl.config import get_cfg_default
+
+    import semalign.trainers
+
+    def build(changes):
+        cfg = get_cfg_default()
+        semalign.trainers.extend_cfg(cfg)
+        settings = {key: value for key, value in STUDY.items() if key.startswith(("MODEL", "USE_CUDA", "DATASET.NAME"))}
+        cfg.merge_from_file(REPOSITORY / "configs/datasets/folder.yaml")
+        cfg.merge_from_list(pairs(settings | {"DATASET.ROOT": images, "OUTPUT_DIR": tmp_path} | changes))
+        return semalign.trainers.SSDGFixMatch(cfg)
+
+    assert "N_ENSEMBLE" not in build({"TRAINER.SSDGFIXMATCH.N_ENSEMBLE": 3}).model.settings
+    assert "use StyleMatch" in refusal(build, {"TRAINER.SSDGFIXMATCH.APPLY_STY": True})
+    assert "selects no model" in refusal(build, {"TEST.FINAL_MODEL": "best_val"})

@@ -37,9 +37,7 @@ def row(key, option):
         return f"`{value:.4g}`" if isinstance(value, float) else f"`{value}`" if value not in ("", ()) else "empty"
 
     others = ", ".join(shown(choice) for choice in option.choices if choice != option.default)
-    default = (
-        f"{shown(option.default)} (or {others})" if others else shown(option.default) + " only" * len(option.choices)
-    )
+    default = f"{shown(option.default)} (or {others})" if others else shown(option.default)
     return f"| `{key}` | {default} | {option.help} |"
 
 

@@ -10,7 +10,7 @@ from support import FIXTURES, config, refusal, run, train
 
 import semalign
 from semalign.data.readers import read_dataset
-from semalign.engine.checkpoint import read_checkpoint
+from semalign.inference.checkpoint import read_checkpoint
 from semalign.models.text import class_embeddings
 from semalign.study.plan import read_plan
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 from support import checkout
 
-from semalign.config.load import build_config
 from semalign.config.tree import read_settings
+from semalign.engine.configure import build_config
 from semalign.engine.optimization import Optimizers
 from semalign.methods import Batch, find_method
 from semalign.models.weights import build_backbone

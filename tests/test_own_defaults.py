@@ -23,11 +23,11 @@ from support import (
 )
 
 import semalign
-from semalign.config.load import build_config
 from semalign.config.tree import flatten, read_settings
 from semalign.data.dataset import Dataset, Item, Split
 from semalign.data.preprocessing import Preprocessing
 from semalign.engine.choices import own_choices
+from semalign.engine.configure import build_config
 from semalign.engine.margins import offsets_from
 from semalign.engine.training import Training
 from semalign.files import read_yaml
@@ -129,7 +129,7 @@ def choices_for(cells):
         for n in range(count)
     ]
     dataset = Dataset(REPOSITORY, ["cat", "dog"], list(cells), [], Split(items, [], "found"), [], [])
-    return own_choices(dataset, build_config({"DATASET.NAME": "SSDGFolder"}))
+    return own_choices(dataset, batch_size=48)
 
 
 def test_the_smallest_domain_does_not_set_the_length_and_more_images_never_shorten_it():
@@ -175,7 +175,7 @@ def test_a_model_that_ends_by_predicting_one_class_is_said_to(images, tmp_path, 
 
 def test_sources_are_pooled_where_their_unlabeled_images_may_differ(tmp_path):
     def sampler(root, changes=None):
-        return own_choices(read(root, changes), build_config(OWN))["DATALOADER.TRAIN_X.SAMPLER"]
+        return own_choices(read(root, changes), batch_size=12)["DATALOADER.TRAIN_X.SAMPLER"]
 
     assert sampler(make_folder(tmp_path / "unknown", unlabeled=9)) == "RandomSampler"
     root, hidden = make_folder(tmp_path / "hidden", "ab", ["cat", "dog"], each=9), {"DATASET.NUM_LABELED": 4}

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 import torch
 
-from semalign.config.load import build_config
+from semalign.engine.configure import build_config
 from semalign.engine.optimization import Optimizers
 from semalign.methods import Batch, find_method
 from semalign.models.adain import AdaIN

@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from support import (
+    ENGINES,
     OWN,
     REPOSITORY,
     copy,
@@ -22,6 +23,7 @@ from support import (
     run,
     same_weights,
     share_right,
+    train,
 )
 
 import semalign
@@ -41,6 +43,9 @@ RUNS = {
     # Each of these is now read otherwise, or refused, in a new run.
     "table": BASE | {"DATASET.ROOT": "copies", "DATASET.TABLE": "labels.csv", "INPUT.PIXEL_MEAN": (120, 120, 120)},
     "parts": BASE | {"DATASET.ROOT": "parts", "DATASET.SKIP_UNREADABLE": True},
+    # These stored keys of the baselines' files, which no run has any more.
+    "erm": BASE | ON_D | {"DATASET.ROOT": "copies", "TRAINER.NAME": "ERM", "TRAINER.STYLEMATCH.CONF_THRE": 0.5},
+    "dgwm": BASE | ON_D | {"DATASET.ROOT": "copies", "TRAINER.NAME": "DGWM"},
     "pacs": BASE
     | {"DATASET.ROOT": ".", "DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21},
 }
@@ -197,3 +202,28 @@ def test_its_sweep_is_finished_and_its_results_stand(here, said):
         run("sweep", "sweep.yaml", "--targets", "photo", "--output-dir", "out", "--engine", "builtin")
         assert expected in said()
     assert result(folder) == result(here / "finished/pacs")
+
+
+def test_its_config_still_serves_as_a_config_file(here):
+    run("train", "--config-file", "finished/no_target/config.yaml", "--output-dir", "again", "--engine", "builtin")
+    assert result(here / "again")["label"] == "FixMatch"
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_its_fbcsa_as_a_users_file_trains_as_ours_does(images, tmp_path, engine):
+    shown = subprocess.run(
+        ["git", "show", f"{RELEASE}:src/semalign/methods/fbcsa.py"], cwd=REPOSITORY, capture_output=True
+    )
+    if shown.returncode:
+        pytest.skip(f"this checkout does not have commit {RELEASE}")
+    (tmp_path / "fbcsa.py").write_bytes(shown.stdout)
+    official = {"TRAINER.FBASA.CONF_THRE": 0.34, "TRAINER.FBASA.CLASSIFIER": "normal"}  # through the node it declares
+    users = official | {"TRAINER.NAME": f"{tmp_path}/fbcsa.py:FBCSA"}
+    trained = train(images, tmp_path / "users", users, engine=engine)
+    train(images, tmp_path / "ours", official | {"TRAINER.NAME": "FBCSA"}, engine=engine)
+    assert (trained["label"], trained["departures"]["TRAINER.FBCSA.CONF_THRE"]) == ("FBC-SA (fbcsa.py)", 0.34)
+    assert trained["history"][0]["loss_conformity"] > 0
+    assert same_weights(tmp_path / "users", tmp_path / "ours")
+    assert "It takes: 'normal'" in refusal(
+        train, images, tmp_path / "no", users | {"TRAINER.FBASA.CLASSIFIER": "stochastic"}
+    )

@@ -7,7 +7,7 @@ import torch
 import yaml
 from support import COMMAND, TINY, refusal, run, same_weights, snapshot, spawn, train
 
-from semalign.config.load import build_config
+from semalign.engine.configure import build_config
 from semalign.study import paper
 from semalign.study.grid import read_grid
 from semalign.study.local import device_slots

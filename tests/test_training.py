@@ -11,9 +11,9 @@ from support import COMMAND, ENGINES, TRAINERS, refusal, run, same_weights, snap
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import semalign
-from semalign.engine.checkpoint import read_checkpoint
-from semalign.engine.run_folder import RunFolder
 from semalign.engine.training import Training
+from semalign.inference.checkpoint import read_checkpoint
+from semalign.runs.folder import RunFolder
 
 
 def test_the_run_folder(trained):

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 from semalign import escaping
 from semalign.cli import Parser, add_data_flags, config_layers, run_command
+from semalign.config.layers import refuse_unheeded
 from semalign.config.option import AUTO
+from semalign.config.tree import flatten
 from semalign.data import audit
 from semalign.data.cache import training_range
 from semalign.data.readers import read_dataset
@@ -19,11 +21,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_data_flags(parser)
     parser.set_defaults(dataset_config_file="configs/datasets/folder.yaml")
     args, pairs = parser.parse_with_pairs(argv)
-    from semalign.config.load import build_config, refuse_unheeded  # torch is slow to import; --help should not wait
+    from semalign.engine.configure import build_config  # torch is slow to import; --help should not wait
     from semalign.methods import find_method
 
     cfg = build_config(*config_layers(args, pairs))
-    refuse_unheeded(cfg)
+    refuse_unheeded(flatten(cfg))
     dataset = read_dataset(cfg)
     print(escaping.table(audit.COUNTS_HEADER, audit.counts(dataset)), end="\n\n")
     method = find_method(cfg.TRAINER.NAME)

@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if missing := [path for path in places if not os.path.lexists(path)]:
         raise SemAlignError(f"There is no file or folder {some(missing)}. Check the path.")
     from semalign.api import load  # torch is slow to import; --help should not wait
-    from semalign.model import images_at
+    from semalign.inference.prediction import images_at
 
     paths = [path for place in places for path in images_at(place)]
     model = load(args.run)

@@ -53,9 +53,9 @@ def import_plugin(engine: str) -> ModuleType | None:
 def main(argv: Sequence[str] | None = None) -> None:
     args, pairs = parse(argv)
     layers = config_layers(args, pairs)
-    from semalign.config.load import last_given  # torch is slow to import; --help should not wait
+    from semalign.config.layers import last_given  # torch is slow to import; --help should not wait
     from semalign.engine import builtin
-    from semalign.engine.earlier_run import run_config
+    from semalign.engine.configure import run_config
     from semalign.engine.eval_only import evaluate
 
     trainer = last_given(layers, "TRAINER.NAME")

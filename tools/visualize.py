@@ -6,8 +6,8 @@ from pathlib import Path
 
 from semalign.cli import Parser, run_command
 from semalign.data.readers import READERS, read_dataset
-from semalign.engine.run_folder import RunFolder
 from semalign.escaping import for_terminal
+from semalign.runs.folder import RunFolder
 from semalign.tools.train import import_plugin
 
 

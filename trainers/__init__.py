@@ -3,8 +3,8 @@
 from dassl.engine import TRAINER_REGISTRY
 from yacs.config import CfgNode
 
-from semalign.config.adopt import LEFT_OPEN
-from semalign.config.load import options_of
+from semalign.engine.configure import translator_for
+from semalign.engine.dassl_config import LEFT_OPEN
 from semalign.methods import all_methods
 
 from .host import MethodHost
@@ -25,7 +25,7 @@ def extend_cfg(cfg: CfgNode) -> None:
     """Add our keys to Dassl's config. Keys that are there already keep their values."""
     register_trainers()
     for method in all_methods().values():
-        for key, option in options_of(method).items():
+        for key, option in translator_for(method).accepted_options.items():
             *parents, leaf = key.split(".")
             node = cfg
             for parent in parents:

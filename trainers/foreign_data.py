@@ -6,11 +6,11 @@ from pathlib import Path
 from dassl.data.datasets import DATASET_REGISTRY, Datum
 from yacs.config import CfgNode
 
-from semalign.config.adopt import adopt_data_settings
 from semalign.data.dataset import Dataset, Item, Split, choose_domains
 from semalign.data.names import ONE_DOMAIN
 from semalign.data.readers import READERS, read_dataset, with_digests
 from semalign.data.splits import draw_split, labels_per_class
+from semalign.engine.dassl_config import data_config
 from semalign.errors import SemAlignError, first_line, unknown
 from semalign.log import logger
 
@@ -19,7 +19,7 @@ def read_any_dataset(cfg: CfgNode) -> Dataset:
     """Our benchmarks come from our readers, even where another program registered the name first."""
     name = cfg.DATASET.NAME
     if name in READERS or not name:
-        return read_dataset(adopt_data_settings(cfg))
+        return read_dataset(data_config(cfg))
     if name not in DATASET_REGISTRY.registered_names():
         raise unknown("dataset", name, [*READERS, *DATASET_REGISTRY.registered_names()])
     kind = DATASET_REGISTRY.get(name)
@@ -57,8 +57,9 @@ def read_any_dataset(cfg: CfgNode) -> Dataset:
     split = Split(labeled, unlabeled, "found")
     if not unlabeled and 0 <= cfg.DATASET.NUM_LABELED < len(labeled):
         per_class = labels_per_class(cfg.DATASET.NUM_LABELED, len(sources), len(class_names))
-        split = draw_split(sorted(labeled), class_names, per_class, adopt_data_settings(cfg).SEED)
-    return with_digests(Dataset(folder, class_names, sources, targets, split, val, test), adopt_data_settings(cfg))
+        split = draw_split(sorted(labeled), class_names, per_class, data_config(cfg).SEED)
+    dataset = Dataset(folder, class_names, sources, targets, split, val, test)
+    return with_digests(dataset, use_cache=bool(data_config(cfg).DATASET.CACHE))
 
 
 def _without(items: list[Item], test: list[Item]) -> list[Item]:

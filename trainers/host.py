@@ -10,13 +10,12 @@ from dassl.engine import TrainerXU
 from torch import Tensor
 from yacs.config import CfgNode
 
-from semalign.config.adopt import given_in
-from semalign.config.load import options_of
 from semalign.config.tree import flatten
 from semalign.data.dataset import Dataset
 from semalign.data.readers import READERS
-from semalign.engine.earlier_run import run_config
-from semalign.engine.evaluation import Scores, reported_images, score
+from semalign.engine.configure import run_config, translator_for
+from semalign.engine.dassl_config import given_in
+from semalign.engine.scores import Scores
 from semalign.engine.stored_model import StoredModel
 from semalign.engine.training import Training, check_settings
 from semalign.errors import SemAlignError
@@ -48,7 +47,8 @@ class MethodHost(TrainerXU):
             super().__init__(cfg)
 
     def our_config(self, cfg: CfgNode) -> CfgNode:
-        return run_config(given_in(cfg, options_of(find_method(self.method_name))), {"TRAINER.NAME": self.method_name})
+        options = translator_for(find_method(self.method_name)).accepted_options
+        return run_config(given_in(cfg, options), {"TRAINER.NAME": self.method_name})
 
     def read_dataset(self) -> Dataset:
         return read_any_dataset(self.settings if self.cfg.DATASET.NAME in READERS else self.cfg)
@@ -86,7 +86,7 @@ class MethodHost(TrainerXU):
         self.run.save()
 
     def after_train(self) -> None:
-        self.run.finish(self._evaluate)
+        self.run.finish(self._show)
 
     def load_model(self, directory: str, epoch: int | None = None) -> None:
         settings = flatten(self.settings)
@@ -102,23 +102,21 @@ class MethodHost(TrainerXU):
         return (self._loaded or self.run).classifier(input)
 
     def test(self, split: str | None = None) -> float:
-        model = self._loaded or self.run
-        items = model.dataset.val if split == "val" else reported_images(model.dataset, self.settings)[0]
-        if not items:
-            raise SemAlignError("There are no images to evaluate on. Name --target-domains.")
+        evaluation = (self._loaded or self.run).evaluation
         with transcript():
-            if self._loaded and split != "val":
-                return self._evaluate(self._loaded.evaluate())
-            batch_size = self.cfg.DATALOADER.TEST.BATCH_SIZE
-            return self._evaluate(score(model.classifier, model.pixels.evaluation, items, batch_size))
+            if self._loaded:
+                self._loaded.introduce()
+            scores = evaluation.held_out_scores if split == "val" else evaluation.announced_scores()
+            self._show(scores)
+        return scores.accuracy
 
     def _read_for_loaded(self, cfg: CfgNode) -> Dataset:
         return read_any_dataset(cfg) if cfg.DATASET.NAME in READERS else self.dataset
 
-    def _evaluate(self, scores: Scores) -> float:
+    def _show(self, scores: Scores) -> None:
+        """As Dassl's evaluator prints them."""
         self.evaluator.reset()
         self.evaluator.process(scores.logits, scores.labels)
         with redirect_stdout(io.StringIO()) as printed:
-            results = self.evaluator.evaluate()
+            self.evaluator.evaluate()
         logger.info(printed.getvalue().rstrip())
-        return results["accuracy"]

@@ -10,12 +10,13 @@ from yacs.config import CfgNode
 
 import semalign.datasets  # noqa: F401 (registers them)
 from semalign.config.keys import SHARED_OPTIONS
-from semalign.config.load import merge
 from semalign.config.option import Option
+from semalign.config.translation import Translator
 from semalign.config.tree import Settings, flatten, frozen
 from semalign.data.dataset import Dataset
 from semalign.data.readers import READERS
-from semalign.engine.earlier_run import run_config
+from semalign.engine.configure import run_config, settings_from
+from semalign.engine.dassl_config import with_dassls_keys
 from semalign.errors import SemAlignError, first_line, unknown
 from semalign.models.weights import read_tensors
 
@@ -62,20 +63,22 @@ def read_under_dassl(cfg: CfgNode) -> Dataset:
     changed = [key for key, default in theirs.items() if settings[key] != default]
     if changed and cfg.DATASET.NAME in READERS:
         raise SemAlignError(f"{changed[0]} is for Dassl's own datasets; {cfg.DATASET.NAME} would not honour it.")
-    return read_any_dataset(frozen(settings))
+    return read_any_dataset(with_dassls_keys(frozen(settings)))
 
 
 def train_ours(layers: Sequence[Settings], *, only_build: bool) -> None:
+    ours = run_config(*layers, more_options=dassls_dataset_options())
+
     class Launched(MethodHost):
         """Not through the registry, where another program's trainer may hold the name."""
 
         def our_config(self, cfg: CfgNode) -> CfgNode:
-            return cfg
+            return ours
 
         def read_dataset(self) -> Dataset:
-            return read_under_dassl(self.cfg)
+            return read_under_dassl(ours)
 
-    trainer = Launched(run_config(*layers, more_options=dassls_dataset_options()))
+    trainer = Launched(with_dassls_keys(ours))
     if not only_build:
         trainer.train()
 
@@ -87,7 +90,7 @@ def run_dassls_own(
     if name not in TRAINER_REGISTRY.registered_names():
         raise unknown("Dassl trainer", name, TRAINER_REGISTRY.registered_names())
     papers = {key: SHARED_OPTIONS[key].default for key in (*_OURS_ALONE, *_DASSL_CANNOT_DECIDE)}
-    settings = merge(SHARED_OPTIONS | _dassl_options(), [papers, *layers]) | {"TRAINER.NAME": name}
+    settings = settings_from([papers, *layers], Translator(SHARED_OPTIONS | _dassl_options())) | {"TRAINER.NAME": name}
     if unheeded := [key for key in _OURS_ALONE if settings[key] != SHARED_OPTIONS[key].default]:
         raise SemAlignError(f"Dassl's own trainers do not read {unheeded[0]}. Leave it out.")
     dataset = read_any_dataset(frozen(settings))

@@ -7,13 +7,11 @@ from typing import Any
 from semalign.config.tree import flatten, read_settings
 from semalign.data.benchmarks import dataset_config
 from semalign.engine import builtin
-from semalign.engine.checkpoint import load_classifier
-from semalign.engine.earlier_run import run_config
-from semalign.engine.run_folder import RunFolder, read_result
+from semalign.engine.configure import run_config
 from semalign.engine.runtime import callers_state_kept, choose_device
-from semalign.export import read_safetensors
-from semalign.log import logger, transcript
-from semalign.model import Model
+from semalign.inference.loading import load_model
+from semalign.inference.prediction import Model
+from semalign.log import transcript
 
 
 def train(
@@ -58,12 +56,4 @@ def load(run: str | Path, *, epoch: int | None = None, use_cuda: bool = True) ->
 
     `epoch` chooses a checkpoint that TRAIN.CHECKPOINT_FREQ has kept.
     """
-    folder, device = RunFolder(run), choose_device(use_cuda)
-    if folder.path.suffix == ".safetensors" and not folder.path.is_dir():
-        return Model(read_safetensors(folder.path).to(device))
-    classifier = load_classifier(folder.path, epoch).to(device)
-    if epoch is not None:
-        return Model(classifier)
-    if not folder.result.exists():
-        logger.warning(f"{folder.path} has no result, so its training may not have finished.")
-    return Model(classifier, read_result(folder.result) if folder.result.exists() else None)
+    return load_model(run, epoch, choose_device(use_cuda))

@@ -1,1 +1,1 @@
-"""Settings: the keys (`keys`), their types (`option`), and the layers that make a run's config (`load`)."""
+"""Settings: the keys, their types, the layers that merge them, and the translation of other programs' keys."""

@@ -1,6 +1,6 @@
 """The keys that every trainer shares. The defaults are the SemAlign paper's settings."""
 
-from semalign.config.option import AUTO, Option, fixed, under, unused
+from semalign.config.option import AUTO, Option, under
 
 TRANSFORMS = ("random_translation", "random_flip", "randaugment_fixmatch", "cutout", "normalize")
 
@@ -14,10 +14,8 @@ def optimizer_options(learning_rate: float, max_epoch: int = 0) -> dict[str, Opt
         "WEIGHT_DECAY": Option(5e-4, "on every parameter", minimum=0),
         "MOMENTUM": Option(0.9, "of SGD", minimum=0, maximum=1),
         "SGD_NESTEROV": Option(False, "Nesterov momentum"),
-        "SGD_DAMPNING": fixed(0, "no dampening"),
         "ADAM_BETA1": Option(0.9, "of Adam", minimum=0, maximum=0.999999),
         "ADAM_BETA2": Option(0.999, "of Adam", minimum=0, maximum=0.999999),
-        "STAGED_LR": fixed(False, "the head has its own rate, in `C_OPTIM`"),
         "LR_SCHEDULER": Option("cosine", "stepped once an epoch", choices=("cosine", "single_step", "multi_step")),
         "STEPSIZE": Option((-1,), "epochs at which a step schedule drops", item=int),
         "GAMMA": Option(0.1, "factor of each drop", minimum=0),
@@ -25,7 +23,6 @@ def optimizer_options(learning_rate: float, max_epoch: int = 0) -> dict[str, Opt
         "WARMUP_TYPE": Option("linear", "shape of the warm-up", choices=("linear", "constant")),
         "WARMUP_CONS_LR": Option(1e-5, "rate of a constant warm-up", minimum=0),
         "WARMUP_MIN_LR": Option(1e-5, "first rate of a linear warm-up", minimum=0),
-        "WARMUP_RECOUNT": fixed(True, "the schedule starts from its beginning after the warm-up"),
     }
 
 
@@ -41,8 +38,6 @@ _INPUT = {
     "RANDAUGMENT_N": Option(2, "operations for each image", minimum=0, maximum=100),
     "CUTOUT_N": Option(1, "holes for each image", minimum=0, maximum=100),
     "CUTOUT_LEN": Option(16, "side of a hole, in pixels", minimum=0),
-    "INTERPOLATION": fixed("bilinear", "antialiased, as Pillow's"),
-    "NO_TRANSFORM": fixed(False, "name the transforms instead"),
 }
 
 _DATASET = {
@@ -90,8 +85,6 @@ _DATALOADER = {
     "TRAIN_U.BATCH_SIZE": Option(48, "unlabeled images in a step, when `SAME_AS_X` is off", minimum=1),
     "TEST.BATCH_SIZE": Option(100, "images in an evaluation pass", minimum=1, changes_result=False),
     "NUM_WORKERS": Option(4, "threads that decode images", minimum=0, maximum=256, changes_result=False),
-    "K_TRANSFORMS": fixed(1, "one draw of each view"),
-    "RETURN_IMG0": unused(False),
 }
 
 _MODEL = {
@@ -100,8 +93,6 @@ _MODEL = {
     "BACKBONE.WEIGHTS": Option(
         "", "a timm name, a Hugging Face ResNet id or folder, or a file; empty follows `NAME`", is_location=True
     ),
-    "INIT_WEIGHTS": fixed("", "use `MODEL.BACKBONE.WEIGHTS`"),
-    "HEAD.NAME": fixed("", "`--head`: no layers between backbone and classifier"),
 }
 
 _TRAIN = {
@@ -118,9 +109,6 @@ _TEST = {
     "PER_CLASS_RESULT": Option(False, "log each class's accuracy; `result.json` always has it", changes_result=False),
     "NO_TEST": Option(False, "train without evaluating, and write no result", changes_result=False),
     "SPLIT": Option("test", "val reports on the sources' held-out images", choices=("test", "val")),
-    "FINAL_MODEL": fixed("last_step", "the protocol selects no model"),
-    "EVALUATOR": fixed("Classification", "top-1 accuracy"),
-    "COMPUTE_CMAT": fixed(False, "`semalign visualize` draws the confusion matrix"),
 }
 
 SHARED_OPTIONS = {
@@ -129,8 +117,6 @@ SHARED_OPTIONS = {
     "RESUME": Option("", "`--resume`: another run folder to carry on from", changes_result=False),
     "USE_CUDA": Option(True, "use the first visible GPU, if there is one", changes_result=False),
     "LABEL": Option("", "the run's row in tables; empty is the method's name", changes_result=False),
-    "VERBOSE": unused(True),
-    "VERSION": unused(1),
     "TRAINER.NAME": Option("SemAlign", "`--trainer`"),
     **under("INPUT", _INPUT),
     **under("DATASET", _DATASET),

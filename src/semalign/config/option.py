@@ -40,7 +40,8 @@ class Option:
             for choice in self.choices:
                 if str(choice).lower() == str(value).lower() or choice == typed(value):
                     return choice
-            raise SemAlignError(f"{key} cannot be {value!r}. It takes: {', '.join(map(repr, self.choices))}.")
+            reason = f" ({self.help})" if len(self.choices) == 1 else ""
+            raise SemAlignError(f"{key} cannot be {value!r}. It takes: {', '.join(map(repr, self.choices))}{reason}.")
         kind = type(self.default)
         try:
             if kind is tuple:
@@ -90,13 +91,18 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def fixed(value: Any, help: str) -> Option:
-    """A key of Dassl's or a peer's that we honour at one value only."""
+    """A key that is honoured at one value only. `help` is the reason that a refusal gives."""
     return Option(value, help, choices=(value,))
 
 
 def unused(default: Any, help: str = "accepted; changes nothing") -> Option:
+    """A key that takes any value of its type, and has no effect."""
     return Option(default, help, changes_result=False)
 
 
 def under(prefix: str, options: Mapping[str, Option]) -> dict[str, Option]:
     return {f"{prefix}.{key}": option for key, option in options.items()}
+
+
+def without(options: Mapping[str, Option], *keys: str) -> dict[str, Option]:
+    return {key: option for key, option in options.items() if key not in keys}

@@ -1,6 +1,7 @@
 """Between nested settings and flat ones, whose keys are dotted."""
 
 from collections.abc import Mapping
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,6 @@ from semalign.errors import SemAlignError
 from semalign.files import read_yaml
 
 Settings = dict[str, Any]
-
-_FOLDER_FILE = "configs/datasets/folder.yaml"
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
@@ -52,12 +51,20 @@ def find_config(name: str | Path) -> Path:
     raise SemAlignError(f"There is no config file {name}, here or among those shipped. Check the path.")
 
 
+@cache
+def folder_defaults() -> Settings:
+    """Our defaults for own images, as the shipped file spells them out for Dassl's programs."""
+    return _read_flat(_shipped("configs/datasets/folder.yaml"))
+
+
 def read_settings(name: str | Path) -> Settings:
-    settings, folder = (
-        flatten(read_yaml(file, only_text=True)) for file in (find_config(name), _shipped(_FOLDER_FILE))
-    )
-    # That file spells out our defaults for Dassl's programs. They are not the user's choices, so a stored run's win.
-    return {"DATASET.NAME": folder["DATASET.NAME"]} if settings == folder else settings
+    """What a config file chooses. An unedited folder.yaml chooses its dataset alone, so a stored run keeps the rest."""
+    settings = _read_flat(find_config(name))
+    return {"DATASET.NAME": settings["DATASET.NAME"]} if settings == folder_defaults() else settings
+
+
+def _read_flat(file: Path) -> Settings:
+    return flatten(read_yaml(file, only_text=True))
 
 
 def from_pairs(words: list[str]) -> Settings:

@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
-from yacs.config import CfgNode
-
 from semalign.data.dataset import Dataset, Item, choose_domains, report_gaps
 from semalign.data.listing import find_images, read_list, wrong_layout
+from semalign.data.request import DataRequest
 from semalign.data.splits import draw_split, labels_per_class, read_split, split_name, store_split
 from semalign.errors import SemAlignError, unknown
 
@@ -34,12 +33,11 @@ class Benchmark(ABC):
     def download_hint(self) -> str:
         return f"Check --root, or run `semalign download {self.key} --root ROOT`."
 
-    def read(self, cfg: CfgNode) -> Dataset:
-        options = cfg.DATASET
-        if len(options.TARGET_DOMAINS) == 0:
+    def read(self, request: DataRequest) -> Dataset:
+        if len(request.target_domains) == 0:
             raise SemAlignError(f"{self.title} needs --target-domains. Choose from: {', '.join(self.domains)}.")
-        sources, targets = choose_domains(self.domains, options.SOURCE_DOMAINS, options.TARGET_DOMAINS)
-        folder = Path(options.ROOT).expanduser().absolute() / self.folder
+        sources, targets = choose_domains(self.domains, request.source_domains, request.target_domains)
+        folder = Path(request.root).expanduser().absolute() / self.folder
         if not folder.is_dir():
             raise SemAlignError(f"{self.title} is not at {folder}. {self.download_hint}")
         class_names, parts = self.read_parts(folder, sources + targets)
@@ -48,14 +46,14 @@ class Benchmark(ABC):
         test = [item for domain in targets for item in parts[domain, "train"] + parts[domain, "val"]]
         report_gaps(pool + test, class_names)
 
-        labels = options.NUM_LABELED if options.NUM_LABELED >= 0 else 10 * len(sources) * len(class_names)
-        split_dir = Path(options.SPLIT_DIR).expanduser().absolute() if options.SPLIT_DIR else folder / self.split_folder
-        split_file = split_dir / split_name(self.domains, sources, targets, labels, cfg.SEED)
+        labels = request.num_labeled if request.num_labeled >= 0 else 10 * len(sources) * len(class_names)
+        split_dir = Path(request.split_dir).expanduser().absolute() if request.split_dir else folder / self.split_folder
+        split_file = split_dir / split_name(self.domains, sources, targets, labels, request.seed)
         if split_file.exists():
             split = read_split(split_file, pool, targets)
         else:
             per_class = labels_per_class(labels, len(sources), len(class_names))
-            split = draw_split(pool, class_names, per_class, cfg.SEED, allow_short=self.allows_short_classes)
+            split = draw_split(pool, class_names, per_class, request.seed, allow_short=self.allows_short_classes)
             store_split(split_file, split)
         return Dataset(folder / self.image_folder, class_names, sources, targets, split, val, test, is_benchmark=True)
 

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from yacs.config import CfgNode
-
 from semalign.config.option import AUTO
 from semalign.data.digests import file_digests
 from semalign.data.label_table import as_on_disk, read_label_table
 from semalign.data.layouts import find_layout, read_layout
 from semalign.data.listing import list_folder
 from semalign.data.names import ONE_DOMAIN, Entry, check_spellings, missing_labels, part_named
+from semalign.data.request import DataRequest
 from semalign.errors import SemAlignError, some
 from semalign.fingerprints import locate
 
@@ -29,23 +28,22 @@ class Contents:
         return sorted({entry.domain for entry in self.entries})
 
 
-def read_contents(options: CfgNode) -> Contents:
-    """`options` is the DATASET node."""
-    root = Path(options.ROOT).expanduser().absolute()
-    if not options.ROOT or not root.is_dir():
-        raise SemAlignError(f"--root must name the folder of your images; '{options.ROOT}' is not a folder.")
-    literal, where = options.LITERAL_LABELS, root
-    if options.TABLE:
-        if options.LAYOUT not in (AUTO, ""):
+def read_contents(request: DataRequest) -> Contents:
+    root = Path(request.root).expanduser().absolute()
+    if not request.root or not root.is_dir():
+        raise SemAlignError(f"--root must name the folder of your images; '{request.root}' is not a folder.")
+    literal, where = request.literal_labels, root
+    if request.table:
+        if request.layout not in (AUTO, ""):
             raise SemAlignError("DATASET.TABLE takes the place of the folders. Leave out DATASET.LAYOUT.")
-        where, layout, passed_over = Path(locate(options.TABLE, options.ROOT)), "", list[str]()
-        entries = read_label_table(where, options.COLUMNS, literal=literal)
+        where, layout, passed_over = Path(locate(request.table, request.root)), "", list[str]()
+        entries = read_label_table(where, request.columns, literal=literal)
         entries = [entry._replace(path=as_on_disk(root, entry.path)) for entry in entries]
-        if not options.COLUMNS:
+        if not request.columns:
             entries = _with_domains_as_parts(entries)
     else:
-        paths, passed_over = list_folder(root, options.SUFFIXES)
-        layout = find_layout(root, paths) if options.LAYOUT in (AUTO, "") else options.LAYOUT
+        paths, passed_over = list_folder(root, request.suffixes)
+        layout = find_layout(root, paths) if request.layout in (AUTO, "") else request.layout
         entries = read_layout(root, paths, layout, literal=literal)
 
     if not literal and (missing := missing_labels({entry.class_name for entry in entries}, where) - {""}):
@@ -53,8 +51,8 @@ def read_contents(options: CfgNode) -> Contents:
     check_spellings({entry.class_name for entry in entries}, "classes", where, only_case=literal)
     check_spellings({entry.domain for entry in entries}, "domains", where, only_case=literal)
 
-    digests = file_digests(root, (entry.path for entry in entries), use_cache=bool(options.CACHE))
-    if options.TABLE and not any(digests.values()):
+    digests = file_digests(root, (entry.path for entry in entries), use_cache=bool(request.cache))
+    if request.table and not any(digests.values()):
         raise SemAlignError(
             f"None of the {len(digests):,} images of {where} is in {root}: {some(digests, 3)}.\n"
             "The table's paths start at --root; check it."

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from yacs.config import CfgNode
-
 from semalign.config.option import AUTO
 from semalign.data.contents import Contents, read_contents
 from semalign.data.copies import one_label_each, pictures_in, report_copies, set_apart
@@ -12,23 +10,23 @@ from semalign.data.dataset import NO_LABEL, Copies, Dataset, Item, Split, choose
 from semalign.data.holdout import hold_out
 from semalign.data.listing import report_passed_over
 from semalign.data.names import ONE_DOMAIN, Entry, clean_name, part_mentioned, part_named
+from semalign.data.request import DataRequest
 from semalign.data.splits import draw_split, labels_per_class, read_split, split_name, store_split
 from semalign.errors import SemAlignError, some
 from semalign.files import digest_of
 from semalign.log import logger
 
 
-def read_folder(cfg: CfgNode) -> Dataset:
-    options = cfg.DATASET
-    contents = read_contents(options)
-    sources, targets = _sources_and_targets(contents, options)
+def read_folder(request: DataRequest) -> Dataset:
+    contents = read_contents(request)
+    sources, targets = _sources_and_targets(contents, request)
     train, val, test = _divide(contents.entries, sources, targets)
     class_names = sorted({entry.class_name for entry in train + val + test} - {""})
     _introduce(contents, class_names)
 
     pool, given_val, target = (as_items(entries, class_names) for entries in (train, val, test))
     # Without digests, no file is a copy of another.
-    pictures = contents.digests if options.SEPARATE_COPIES else dict.fromkeys(contents.digests, "")
+    pictures = contents.digests if request.separate_copies else dict.fromkeys(contents.digests, "")
     settled, disputed = one_label_each(pool + given_val, pictures)
     pool, given_val = settled[: len(pool)], with_labels(settled[len(pool) :])
     target, disputed_in_target = one_label_each(target, pictures)
@@ -61,7 +59,7 @@ def read_folder(cfg: CfgNode) -> Dataset:
         copies=Copies(of_target=leaked + leaked_val, two_labels=disputed + disputed_in_target),
         passed_over=contents.passed_over,
     )
-    dataset = _with_split(dataset, listed, pictures, contents.domains, cfg)
+    dataset = _with_split(dataset, listed, pictures, contents.domains, request)
     report_copies(dataset.copies, contents.digests)
     return dataset
 
@@ -72,9 +70,10 @@ def as_items(entries: list[Entry], class_names: list[str]) -> list[Item]:
     return sorted(items, key=lambda item: (item.domain, item.label, item.path))
 
 
-def _sources_and_targets(contents: Contents, options: CfgNode) -> tuple[list[str], list[str]]:
+def _sources_and_targets(contents: Contents, request: DataRequest) -> tuple[list[str], list[str]]:
     domains = contents.domains
-    sources, targets = ([clean_name(name) for name in options[key]] for key in ("SOURCE_DOMAINS", "TARGET_DOMAINS"))
+    sources = [clean_name(name) for name in request.source_domains]
+    targets = [clean_name(name) for name in request.target_domains]
     if any(entry.part for entry in contents.entries):
         # Naming the parts as domains asks for what is done anyway.
         sources = [name for name in sources if name in domains or part_mentioned(name) != "train"]
@@ -87,7 +86,7 @@ def _sources_and_targets(contents: Contents, options: CfgNode) -> tuple[list[str
         chosen, targets = choose_domains(domains, sources, targets)
         return [name for name in chosen if name in trainable], targets
     chosen, targets = choose_domains(domains, sources, targets)
-    is_guessed = options.LAYOUT == AUTO and not (sources or options.COLUMNS)
+    is_guessed = request.layout == AUTO and not (sources or request.columns)
     if is_guessed and (parts := [name for name in chosen if part_named(name) in ("val", "test")]):
         raise SemAlignError(
             f"'{parts[0]}' is named like images that are not to be trained on, but stands among the domains.\n"
@@ -117,33 +116,33 @@ def _introduce(contents: Contents, class_names: list[str]) -> None:
 
 
 def _with_split(
-    dataset: Dataset, listed: list[Item], pictures: dict[str, str], domains: list[str], cfg: CfgNode
+    dataset: Dataset, listed: list[Item], pictures: dict[str, str], domains: list[str], request: DataRequest
 ) -> Dataset:
     """Hold images out, unless the data names its own, and hide all but DATASET.NUM_LABELED of the other labels."""
-    options, pool, val = cfg.DATASET, dataset.train, dataset.val
-    hides_labels = options.NUM_LABELED >= 0
+    pool, val = dataset.train, dataset.val
+    hides_labels = request.num_labeled >= 0
     labeled_domains = len({item.domain for item in with_labels(pool)})
-    per_class = labels_per_class(options.NUM_LABELED, labeled_domains, len(dataset.class_names)) if hides_labels else 1
+    per_class = labels_per_class(request.num_labeled, labeled_domains, len(dataset.class_names)) if hides_labels else 1
     val = val or hold_out(
         pool,
         pictures,
-        options.VAL_PERCENT,
+        request.val_percent,
         keep=per_class,
-        every_class=options.VAL_EVERY_CLASS,
+        every_class=request.val_every_class,
         needs_score=not dataset.test,
     )
     # Stored only on request: a file left among the images would hide those added later.
-    name = split_name(domains, dataset.sources, dataset.targets, options.NUM_LABELED, cfg.SEED)
-    file = Path(options.SPLIT_DIR).expanduser().absolute() / name if options.SPLIT_DIR and hides_labels else None
+    name = split_name(domains, dataset.sources, dataset.targets, request.num_labeled, request.seed)
+    file = Path(request.split_dir).expanduser().absolute() / name if request.split_dir and hides_labels else None
     if file and file.exists():
         stored = read_split(file, listed, dataset.targets, {item.path for item in dataset.copies.two_labels})
-        return _with_stored_split(dataset, stored, pictures, options.VAL_PERCENT)
+        return _with_stored_split(dataset, stored, pictures, request.val_percent)
 
     held = set(val)
     pool, twins = set_apart([item for item in pool if item not in held], pictures_in(val, pictures), pictures)
     split = Split(with_labels(pool), [item for item in pool if item.label == NO_LABEL], "found")
     if hides_labels:
-        split = draw_split(pool, dataset.class_names, per_class, cfg.SEED)
+        split = draw_split(pool, dataset.class_names, per_class, request.seed)
     if file:
         store_split(file, split)
     return replace(dataset, split=split, val=val, copies=replace(dataset.copies, of_held_out=twins))

@@ -3,7 +3,7 @@
 from yacs.config import CfgNode
 
 from semalign.data.readers import read_dataset
-from semalign.engine.evaluation import log_scores
+from semalign.engine.scores import log_scores
 from semalign.engine.training import Training, check_settings
 from semalign.log import transcript
 

@@ -15,11 +15,11 @@ _MOST_SHIFT = 0.15  # of a source's labels, that would have to change class for 
 _MOST_GROUPS = 6
 
 
-def own_choices(dataset: Dataset, cfg: CfgNode) -> Settings:
+def own_choices(dataset: Dataset, batch_size: int) -> Settings:
     sizes = Counter(item.label for item in dataset.split.labeled).values()
     is_imbalanced = max(sizes, default=0) > _MOST_IMBALANCE * min(sizes, default=0)
     is_pooled = is_imbalanced or len(dataset.sources) > _MOST_GROUPS or not _sources_are_alike(dataset)
-    steps = math.ceil(len(dataset.train) / cfg.DATALOADER.TRAIN_X.BATCH_SIZE)
+    steps = math.ceil(len(dataset.train) / batch_size)
     return {
         "DATALOADER.TRAIN_X.BALANCED": is_imbalanced,
         "DATALOADER.TRAIN_X.SAMPLER": "RandomSampler" if is_pooled else "SeqDomainSampler",

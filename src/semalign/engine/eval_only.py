@@ -3,20 +3,20 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from semalign.config.load import build_config, last_given, options_of, with_own_node
+from semalign.config.layers import last_given
 from semalign.config.option import AUTO, Option
 from semalign.config.tree import Settings, flatten
-from semalign.data.readers import read_dataset
-from semalign.engine.earlier_run import EarlierRun
-from semalign.engine.evaluation import log_scores
-from semalign.engine.run_folder import RunFolder
+from semalign.data.readers import Reader, read_dataset
+from semalign.engine.configure import build_config, translator_for
+from semalign.engine.scores import log_scores
 from semalign.engine.stored_model import StoredModel
-from semalign.engine.unseen import Reader
 from semalign.errors import SemAlignError
 from semalign.fingerprints import fingerprint
 from semalign.log import transcript
 from semalign.methods import find_method
 from semalign.methods.lookup import shipped_methods
+from semalign.runs.earlier_run import EarlierRun
+from semalign.runs.folder import RunFolder
 
 _HONOURED = (
     "DATASET.",
@@ -41,7 +41,8 @@ def evaluate(
     with transcript() as log:
         given = _honoured(EarlierRun(model_dir), files, typed, more_options)
         model = StoredModel(Path(model_dir), given, read, epoch)
-        log_scores(model.evaluate(), model.classifier.class_names, model.cfg.TEST.PER_CLASS_RESULT)
+        model.introduce()
+        log_scores(model.evaluation.announced_scores(), model.classifier.class_names, model.cfg.TEST.PER_CLASS_RESULT)
         # Never into a run's own log, where it would pass for that run's accuracy.
         output = RunFolder(last_given([*files, typed], "OUTPUT_DIR"))
         if any("OUTPUT_DIR" in layer for layer in [*files, typed]) and not output.record.exists():
@@ -56,13 +57,14 @@ def _honoured(
     stored, trained_by = run.settings(), run.identity["TRAINER.NAME"]
     start = {"TRAINER.NAME": trained_by} if trained_by in shipped_methods() else {}  # a user's code is not needed
     method = find_method(last_given([start, *files, typed], "TRAINER.NAME"))
-    options = options_of(method) | dict(more_options or {})
+    translator = translator_for(method, more_options)
+    options = translator.options
     start |= {key: value for key, value in stored.items() if key in options and key != "TRAINER.NAME"}
     settings = flatten(build_config(start, *files, typed, more_options=more_options))
     settings["TRAINER.NAME"], stored["TRAINER.NAME"] = method.__name__, trained_by
 
-    typed_keys = with_own_node(typed, method).keys()
-    keys = [key for layer in [*files, typed] for key in with_own_node(layer, method) if key in options]
+    typed_keys = translator.translate(typed).keys()
+    keys = [key for layer in [*files, typed] for key in translator.translate(layer) if key in options]
     for key in keys:
         option, value = options[key], settings[key]
         # A dataset's file repeats the defaults, whatever the run was trained with.

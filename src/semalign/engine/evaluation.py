@@ -1,81 +1,86 @@
-"""Scoring a classifier on labeled images."""
+"""The one way from a model to its figures. Both hosts, `--eval-only` and the page take it."""
 
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor
-from tqdm import tqdm
-from yacs.config import CfgNode
-
 from semalign.data.copies import pictures_in
-from semalign.data.dataset import Dataset, Item
-from semalign.data.store import ImageStore
-from semalign.errors import some
-from semalign.files import digest_of
+from semalign.data.dataset import Item
+from semalign.engine.pixels import DatasetPixels
+from semalign.engine.scores import Scores, score
+from semalign.errors import SemAlignError, some
 from semalign.log import logger
 from semalign.models.classifier import Classifier
+from semalign.runs.scored_images import reported_images
+
+_PROBED_IMAGES = 256
 
 
-@dataclass(frozen=True)
-class Scores:
-    features: Tensor
-    logits: Tensor
-    labels: Tensor
+class Evaluation:
+    """`items` are the images behind the headline accuracy, and `evaluated_on` names them."""
 
-    @property
-    def right(self) -> Tensor:
-        return self.logits.argmax(1) == self.labels
+    def __init__(
+        self, classifier: Classifier, pixels: DatasetPixels, test_split: str, batch_size: int, evaluated_on: str = ""
+    ) -> None:
+        self._classifier, self._pixels, self._batch_size = classifier, pixels, batch_size
+        self._dataset = pixels.dataset
+        self.items, usual_name = reported_images(self._dataset, test_split)
+        self.evaluated_on = evaluated_on or usual_name
 
-    @property
-    def accuracy(self) -> float:
-        return 100 * int(self.right.sum()) / len(self.labels)
+    @cached_property
+    def scores(self) -> Scores:
+        if not self.items:
+            raise SemAlignError(f"Can evaluate on {self.evaluated_on}. Name --target-domains, or another --root.")
+        return score(self._classifier, self._pixels.evaluation, self.items, self._batch_size)
 
-    def per_class(self, class_names: Sequence[str]) -> dict[str, float]:
-        right = {name: self.right[self.labels == label] for label, name in enumerate(class_names)}
-        return {name: 100 * int(flags.sum()) / len(flags) for name, flags in right.items() if len(flags)}
+    @cached_property
+    def held_out_scores(self) -> Scores:
+        if not self._dataset.val:
+            raise SemAlignError("There are no held-out source images to evaluate on. Raise DATASET.VAL_PERCENT.")
+        if self.items is self._dataset.val:
+            return self.scores
+        return score(self._classifier, self._pixels.evaluation, self._dataset.val, self._batch_size)
+
+    def announced_scores(self) -> Scores:
+        """The scores, once the log has said what they are of and what they hide."""
+        logger.info(f"Evaluate on {self.evaluated_on}")
+        self._caveats()
+        return self.scores
+
+    def figures(self) -> dict[str, Any]:
+        """A training run's, under their keys in its result. It may have nothing to be scored on."""
+        logger.info(f"Evaluate on {self.evaluated_on}")
+        names = self._classifier.class_names
+        figures: dict[str, Any] = {
+            "accuracy": self.scores.accuracy if self.items else None,
+            "evaluated_on": self.evaluated_on,
+            "val_accuracy": self.held_out_scores.accuracy if self._dataset.val else None,
+            "per_class_accuracy": self.scores.per_class(names) if self.items else {},
+        }
+        figures |= self._caveats() if self.items else {"unscored_classes": names, "scored_copies": 0}
+        if len({item.label for item in self.items}) < 2:  # too little to show a model that has one answer
+            probed = _some_of_each(self._dataset.split.labeled)
+            scores = score(self._classifier, self._pixels.train, probed, self._batch_size)
+            figures["predicts_only"] = _only_prediction(scores, names)
+        return figures
+
+    def _caveats(self) -> dict[str, Any]:
+        """What an accuracy alone would hide. Each is logged too."""
+        dataset, items = self._dataset, self.items
+        names, present = dataset.class_names, set(self.scores.labels.tolist())
+        if unscored := [name for label, name in enumerate(names) if label not in present]:
+            logger.warning(f"The score has no image of class {some(unscored, 20)}.")
+        trained = pictures_in(dataset.train, dataset.digests)
+        if copies := sum(dataset.digests[item.path] in trained for item in items):
+            say = logger.info if dataset.is_benchmark else logger.warning
+            share = f"{copies:,} of the {len(items):,} scored images"
+            say(f"{share} are copies of training images, which this protocol keeps.")
+        only = _only_prediction(self.scores, names)
+        return {"unscored_classes": unscored, "scored_copies": copies, "predicts_only": only}
 
 
-@torch.no_grad()
-def score(classifier: Classifier, store: ImageStore, items: Sequence[Item], batch_size: int) -> Scores:
-    classifier.eval()
-    starts = tqdm(range(0, len(items), batch_size), desc="Evaluating", leave=False, disable=None)
-    features = torch.cat([classifier.backbone(store.load(items[start : start + batch_size])) for start in starts])
-    return Scores(features.cpu(), classifier.logits_of(features).cpu(), torch.tensor([item.label for item in items]))
-
-
-def reported_images(dataset: Dataset, cfg: CfgNode) -> tuple[list[Item], str]:
-    """The images behind the headline accuracy, and their name; or none, and the reason."""
-    if (dataset.test or dataset.copies.trained_on) and cfg.TEST.SPLIT == "test":
-        name = ", ".join(dataset.targets) or "the test images"
-        if dataset.copies.trained_on:
-            name += f", less {len(dataset.copies.trained_on):,} that the model trained on"
-        return dataset.test, name
-    if dataset.val:
-        return dataset.val, "held-out source images"
-    return [], "nothing: there is no target, and no class has enough labels to hold out DATASET.VAL_PERCENT of them"
-
-
-def scored_on(dataset: Dataset, cfg: CfgNode) -> dict[str, Any]:
-    """All that a finished model's scores depend on. A result stands for as long as this does."""
-    parts = [sorted((dataset.digests[item.path], item.label) for item in part) for part in (dataset.test, dataset.val)]
-    return {"images": len(reported_images(dataset, cfg)[0]), "sha256": digest_of([parts, dataset.content])}
-
-
-def find_caveats(scores: Scores, items: list[Item], dataset: Dataset) -> dict[str, Any]:
-    """What an accuracy alone would hide. Each is logged too."""
-    names, present = dataset.class_names, set(scores.labels.tolist())
-    if unscored := [name for label, name in enumerate(names) if label not in present]:
-        logger.warning(f"The score has no image of class {some(unscored, 20)}.")
-    trained = pictures_in(dataset.train, dataset.digests)
-    if copies := sum(dataset.digests[item.path] in trained for item in items):
-        say = logger.info if dataset.is_benchmark else logger.warning
-        say(f"{copies:,} of the {len(items):,} scored images are copies of training images, which this protocol keeps.")
-    return {"unscored_classes": unscored, "scored_copies": copies, "predicts_only": only_prediction(scores, names)}
-
-
-def only_prediction(scores: Scores, class_names: Sequence[str]) -> str | None:
+def _only_prediction(scores: Scores, class_names: Sequence[str]) -> str | None:
     """The one class that the model gives to images of several classes, if it has come to that."""
     guesses = scores.logits.argmax(1).unique()
     if len(guesses) > 1 or len(scores.labels.unique()) < 2:
@@ -84,12 +89,6 @@ def only_prediction(scores: Scores, class_names: Sequence[str]) -> str | None:
     return class_names[guesses[0]]
 
 
-def log_scores(scores: Scores, class_names: Sequence[str], per_class: bool) -> None:
-    """In the form that Dassl's parse_test_res.py reads."""
-    logger.info(
-        f"=> result\n* total: {len(scores.labels):,}\n* correct: {int(scores.right.sum()):,}\n"
-        f"* accuracy: {scores.accuracy:.1f}%\n* error: {100 - scores.accuracy:.1f}%"
-    )
-    if per_class:
-        for name, accuracy in scores.per_class(class_names).items():
-            logger.info(f"* class {name!r}: {accuracy:.1f}%")
+def _some_of_each(items: list[Item]) -> list[Item]:
+    one_of_each_class = {item.label: item for item in items}.values()
+    return list({*one_of_each_class, *random.Random(0).sample(items, min(_PROBED_IMAGES, len(items)))})

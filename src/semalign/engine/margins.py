@@ -13,7 +13,7 @@ from torch import Tensor
 
 from semalign.data.dataset import Item
 from semalign.data.store import ImageStore
-from semalign.engine.evaluation import score
+from semalign.engine.scores import score
 from semalign.models.classifier import Classifier
 
 _MOST_OF_A_CLASS = 64

@@ -6,16 +6,14 @@ from pathlib import Path
 from semalign.config.keys import SHARED_OPTIONS
 from semalign.config.option import AUTO
 from semalign.config.tree import Settings, frozen
-from semalign.data.dataset import Item
-from semalign.data.readers import read_dataset
-from semalign.engine.checkpoint import read_checkpoint, restore_classifier
-from semalign.engine.earlier_run import EarlierRun
-from semalign.engine.evaluation import Scores, find_caveats, reported_images, score
+from semalign.data.readers import Reader, read_dataset
+from semalign.engine.evaluation import Evaluation
 from semalign.engine.pixels import DatasetPixels
 from semalign.engine.runtime import choose_device
-from semalign.engine.unseen import Reader, unseen_images
-from semalign.errors import SemAlignError
+from semalign.engine.unseen import unseen_images
+from semalign.inference.checkpoint import read_checkpoint, restore_classifier
 from semalign.log import logger
+from semalign.runs.earlier_run import EarlierRun
 
 
 class StoredModel:
@@ -29,23 +27,15 @@ class StoredModel:
         self.checkpoint = read_checkpoint(self.run.folder.path, epoch)
         self.classifier = restore_classifier(self.checkpoint, self.run.folder.path).to(choose_device(cfg.USE_CUDA))
         preprocessing = replace(self.classifier.preprocessing, fit=cfg.INPUT.FIT, value_range=cfg.INPUT.VALUE_RANGE)
-        dataset, self.evaluated_on = unseen_images(self.run, cfg, given, self.classifier.class_names, read)
+        dataset, evaluated_on = unseen_images(self.run, cfg, given, self.classifier.class_names, read)
         self.pixels = DatasetPixels(dataset, preprocessing, cfg, self.classifier.weight.device, for_training=False)
         self.dataset = self.pixels.dataset
-        self.items = reported_images(self.dataset, cfg)[0]
+        batch_size = cfg.DATALOADER.TEST.BATCH_SIZE
+        self.evaluation = Evaluation(self.classifier, self.pixels, cfg.TEST.SPLIT, batch_size, evaluated_on)
 
-    def score(self, items: list[Item]) -> Scores:
-        return score(self.classifier, self.pixels.evaluation, items, self.cfg.DATALOADER.TEST.BATCH_SIZE)
-
-    def evaluate(self) -> Scores:
-        """Score the reported images, and say what they are."""
-        if not self.items:
-            raise SemAlignError(f"Can evaluate on {self.evaluated_on}. Name --target-domains, or another --root.")
+    def introduce(self) -> None:
         height, width = self.classifier.preprocessing.size
         logger.info(
             f"Model: {self.run.folder.path}, epoch {self.checkpoint['epoch']}: "
-            f"{self.classifier.backbone.spec.name} at {height} x {width} px\nEvaluate on {self.evaluated_on}"
+            f"{self.classifier.backbone.spec.name} at {height} x {width} px"
         )
-        scores = self.score(self.items)
-        find_caveats(scores, self.items, self.dataset)
-        return scores

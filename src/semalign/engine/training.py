@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,34 +10,39 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from semalign.config.load import refuse_unheeded
-from semalign.config.tree import Settings
+from semalign.config.layers import refuse_unheeded
+from semalign.config.tree import Settings, flatten, frozen
 from semalign.data.cache import training_range
 from semalign.data.dataset import Dataset
 from semalign.data.preprocessing import Preprocessing
+from semalign.data.request import DataRequest
 from semalign.engine import runtime
 from semalign.engine.batches import Batches
-from semalign.engine.checkpoint import checkpoint_path, read_checkpoint, write_checkpoint
 from semalign.engine.choices import decided, own_choices
-from semalign.engine.earlier_run import EarlierRun
-from semalign.engine.evaluation import Scores, scored_on
-from semalign.engine.final_scores import final_scores
-from semalign.engine.identity import departures, method_files, resolved
+from semalign.engine.configure import setup_of
+from semalign.engine.departures import departures
+from semalign.engine.evaluation import Evaluation
 from semalign.engine.margins import margin_offsets
 from semalign.engine.meter import EpochMeter
 from semalign.engine.optimization import Optimizers, learning_rate
 from semalign.engine.pixels import DatasetPixels
 from semalign.engine.progress import Progress
-from semalign.engine.recording import record_run
-from semalign.engine.result import describe_images, describe_run
-from semalign.engine.run_folder import RunFolder, read_result
+from semalign.engine.scores import Scores
 from semalign.errors import SemAlignError, some
-from semalign.files import write_json
+from semalign.files import FORMATS, write_json
+from semalign.fingerprints import name_with_fingerprint
+from semalign.inference.checkpoint import read_checkpoint, write_checkpoint
 from semalign.log import logger, transcript
 from semalign.methods import find_method
 from semalign.methods.lookup import title_of
 from semalign.models.classifier import Classifier
-from semalign.models.weights import build_backbone
+from semalign.models.weights import build_backbone, weights_name
+from semalign.runs.earlier_run import EarlierRun
+from semalign.runs.folder import RunFolder, read_result
+from semalign.runs.identity import resolved
+from semalign.runs.recording import record_run
+from semalign.runs.result import describe_images, describe_task, versions
+from semalign.runs.scored_images import scored_on
 
 _FEW_STEPS = 100
 _FIGURES = ("accuracy", "val_accuracy", "per_class_accuracy")
@@ -46,9 +52,9 @@ def check_settings(cfg: CfgNode) -> None:
     """The checks that need no images. A run that has been begun keeps the settings that it was begun with."""
     earlier = EarlierRun.behind(cfg.OUTPUT_DIR, cfg.RESUME)
     if earlier is None:
-        refuse_unheeded(cfg)
+        refuse_unheeded(flatten(cfg))
     elif earlier.folder.config.exists():
-        earlier.check_settings(cfg)
+        earlier.check_settings(setup_of(cfg))
 
 
 class Training:
@@ -59,16 +65,16 @@ class Training:
         self.folder = RunFolder(cfg.OUTPUT_DIR)
         self.earlier = EarlierRun.behind(cfg.OUTPUT_DIR, cfg.RESUME)
         if self.earlier:
-            dataset = self.earlier.find_images(dataset, cfg)
-        self._scored_on = scored_on(dataset, cfg)
+            dataset = self.earlier.find_images(dataset, DataRequest.from_config(cfg))
+        self._scored_on = scored_on(dataset, cfg.TEST.SPLIT)
         self.device = runtime.choose_device(cfg.USE_CUDA)
-        cfg = resolved(cfg)
+        cfg = frozen(resolved(flatten(cfg)))
         runtime.check_precision(self.device, cfg.TRAIN.PRECISION)
 
         runtime.seed_globals(cfg.SEED)
         self.method = find_method(cfg.TRAINER.NAME)(build_backbone(cfg), dataset.class_names, cfg).to(self.device)
         self.title = title_of(self.method, cfg.TRAINER.NAME)
-        self.method_files = method_files(cfg)  # now, for a file may be edited while the run goes on
+        self.method_files = setup_of(cfg).method_files()  # now, for a file may be edited while the run goes on
         if not self.earlier:
             self.method.check_start()
         self.method.backbone.accelerate(cfg.TRAIN.PRECISION, cfg.TRAIN.COMPILE)
@@ -95,13 +101,14 @@ class Training:
         self.pixels = DatasetPixels(dataset, preprocessing, cfg, self.device)
         self.pixels.train.keep_on_gpu()
         self.dataset = self.pixels.dataset
-        own = own_choices(self.dataset, cfg)
+        own = own_choices(self.dataset, cfg.DATALOADER.TRAIN_X.BATCH_SIZE)
         self.cfg = decided(cfg, own)
+        self.setup = setup_of(self.cfg)
         choices |= own if cfg.DATASET.PROTOCOL == "own" else {}
         if self.earlier:  # in its own format's terms, so that it shares a table with the runs beside it
-            self.departures = departures(self.cfg, choices | self.earlier.implied, self.earlier.fingerprint_bytes)
+            self.departures = departures(self.setup, choices | self.earlier.implied, self.earlier.fingerprint_bytes)
         else:
-            self.departures = departures(self.cfg, choices)
+            self.departures = departures(self.setup, choices)
 
     @property
     def classifier(self) -> Classifier:
@@ -114,15 +121,20 @@ class Training:
             model.bias = model.bias + self._offsets
         return model
 
+    @property
+    def evaluation(self) -> Evaluation:
+        """Of the model as it is now."""
+        return Evaluation(self.classifier, self.pixels, self.cfg.TEST.SPLIT, self.cfg.DATALOADER.TEST.BATCH_SIZE)
+
     @contextmanager
     def opened(self, *, write_log: bool = True) -> Iterator[None]:
         """Take the run folder, and carry on from its checkpoint if it has one."""
         checkpoint = self._read_other_checkpoint()
         with transcript() as log, self.folder.locked(), ExitStack() as stack:
-            record_run(self.folder, self.cfg, self.dataset)
+            record_run(self.folder, self.setup, self.dataset)
             if write_log:
                 stack.enter_context(log.appending_to(self.folder.log))
-            if checkpoint_path(self.folder.path).exists():
+            if self.folder.checkpoint().exists():
                 self._resume(read_checkpoint(self.folder.path))
             elif checkpoint:
                 self._resume(checkpoint)
@@ -161,7 +173,7 @@ class Training:
         epoch, every = len(self.history), self.cfg.TRAIN.CHECKPOINT_FREQ
         classifier = self.classifier
         self._require_finite(all(tensor.isfinite().all() for tensor in classifier.state_dict().values()), "model")
-        kept = [checkpoint_path(self.folder.path, epoch)] if every > 0 and epoch % every == 0 else []
+        kept = [self.folder.checkpoint(epoch)] if every > 0 and epoch % every == 0 else []
         state = {
             "epoch": epoch,
             "method": self.method.state_dict(),
@@ -169,7 +181,7 @@ class Training:
             "history": self.history,
             "step_seconds": self.step_seconds,
         }
-        write_checkpoint([*kept, checkpoint_path(self.folder.path)], classifier, state)
+        write_checkpoint([*kept, self.folder.checkpoint()], classifier, state)
 
     def finish(self, show: Callable[[Scores], object]) -> None:
         """Evaluate the last model, have the host show its scores, and write the result, unless that still stands."""
@@ -184,17 +196,44 @@ class Training:
         )
         if self.cfg.TEST.NO_TEST:
             return
-        scores, figures = final_scores(self.classifier, self.pixels, self.cfg)
+        evaluation = self.evaluation
+        figures = evaluation.figures()
         if before and not was_scored_on and all(before[key] == figures[key] for key in _FIGURES):
             write_json(self.folder.confirmation, self._scored_on)
             _say_complete(before)
             return
-        if scores:
-            show(scores)
+        if evaluation.items:
+            show(evaluation.scores)
         self._progress.plot("test", {key: figures[key] for key in ("accuracy", "val_accuracy")})
-        result = (before or describe_run(self)) | describe_images(self) | figures | {"scored_on": self._scored_on}
+        is_format_1 = self.earlier is not None and self.earlier.is_format_1
+        images = describe_images(self.dataset, self.pixels.far_outside, is_format_1=is_format_1)
+        result = (before or self._describe()) | images | figures | {"scored_on": self._scored_on}
         result["history"] = result.pop("history")  # the long part goes last
         write_json(self.folder.result, result)
+
+    def _describe(self) -> dict[str, Any]:
+        """The part of a result that scoring again leaves as it is."""
+        cfg = self.cfg
+        described = {
+            "format": FORMATS["result"],
+            "trainer": type(self.method).__name__,
+            "label": cfg.LABEL or self.title,
+            "engine": self.engine,
+            **describe_task(DataRequest.from_config(cfg), self.dataset),
+            "steps": len(self.step_seconds),
+            "seconds_per_step": statistics.median(self.step_seconds),
+            "backbone": cfg.MODEL.BACKBONE.NAME,
+            "weights": name_with_fingerprint(weights_name(cfg)),
+            "method_files": self.method_files,
+            "precision": cfg.TRAIN.PRECISION,
+            "compiled": cfg.TRAIN.COMPILE,
+            "departures": self.departures,
+            "device": runtime.device_name(self.device),
+            "versions": versions(),
+            "history": self.history,
+        }
+        entries = {"text_encoder": None} | self.method.result_entries()  # every result has that key
+        return described | {key: value for key, value in entries.items() if key not in described}
 
     def _introduce(self) -> None:
         cfg, dataset, split = self.cfg, self.dataset, self.dataset.split
@@ -221,7 +260,7 @@ class Training:
         if not self.cfg.RESUME or RunFolder(self.cfg.RESUME).path.resolve() == self.folder.path.resolve():
             return None
         other = EarlierRun(self.cfg.RESUME)
-        other.check_settings(self.cfg)
+        other.check_settings(self.setup)
         other.check_digest(self.dataset)
         return read_checkpoint(other.folder.path)
 

@@ -1,7 +1,6 @@
 """The images that a stored model may be scored on: those that it has not trained on, known by content."""
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,13 +15,13 @@ from semalign.data.dataset import Copies, Dataset, Split, with_labels
 from semalign.data.folder import as_items
 from semalign.data.listing import report_passed_over
 from semalign.data.names import FOLDER, Entry, clean_name, part_mentioned
-from semalign.engine import format1
-from semalign.engine.earlier_run import EarlierRun
-from semalign.engine.evaluation import reported_images
+from semalign.data.readers import Reader
+from semalign.data.request import DataRequest
 from semalign.errors import SemAlignError, some, unknown
 from semalign.log import only_from
-
-Reader = Callable[[CfgNode], Dataset]
+from semalign.runs import format1
+from semalign.runs.earlier_run import EarlierRun
+from semalign.runs.scored_images import reported_images
 
 _DOMAINS = ("DATASET.SOURCE_DOMAINS", "DATASET.TARGET_DOMAINS")
 _READING = ("DATASET.TABLE", "DATASET.COLUMNS", "DATASET.LAYOUT")
@@ -32,31 +31,32 @@ def unseen_images(
     run: EarlierRun, cfg: CfgNode, given: Settings, class_names: list[str], read: Reader
 ) -> tuple[Dataset, str]:
     """A dataset with the model's classes, and the name of its reported images. `cfg` is the run's, under `given`."""
-    is_same_task = run.identity["DATASET.NAME"] == cfg.DATASET.NAME and all(
+    request, test_split = DataRequest.from_config(cfg), cfg.TEST.SPLIT
+    is_same_task = run.identity["DATASET.NAME"] == request.name and all(
         set(given[key]) == set(run.identity[key]) for key in _DOMAINS if given.get(key)
     )
     if is_same_task:
         with suppress(SemAlignError), only_from(logging.ERROR):
-            dataset = run.find_images(read(cfg), cfg)
-            return dataset, reported_images(dataset, cfg)[1]
+            dataset = run.find_images(read(cfg), request)
+            return dataset, reported_images(dataset, test_split)[1]
 
-    if cfg.DATASET.NAME == FOLDER:
-        dataset, name = _labeled_folder(run, cfg, given, class_names)
+    if request.name == FOLDER:
+        dataset, name = _labeled_folder(run, request, test_split, given, class_names)
     else:
         dataset = read(frozen(flatten(cfg) | {_DOMAINS[0]: given.get(_DOMAINS[0], ())}))
-        name = reported_images(dataset, cfg)[1]
+        name = reported_images(dataset, test_split)[1]
         if dataset.class_names != class_names:
             raise SemAlignError(
                 f"The model knows {some(class_names)}, but the dataset has {some(dataset.class_names)}."
             )
-        if dataset.is_benchmark and is_same_task and cfg.TEST.SPLIT == "test":
+        if dataset.is_benchmark and is_same_task and test_split == "test":
             return dataset, name  # its own target, with the duplicates that the protocol has
-    return _without_trained(run, dataset, name, cfg)
+    return _without_trained(run, dataset, name, request.root, test_split)
 
 
-def _without_trained(run: EarlierRun, dataset: Dataset, name: str, cfg: CfgNode) -> tuple[Dataset, str]:
-    trained, unknowable = run.trained_pictures(dataset, cfg.DATASET.ROOT)
-    before = reported_images(dataset, cfg)[0]
+def _without_trained(run: EarlierRun, dataset: Dataset, name: str, root: str, test_split: str) -> tuple[Dataset, str]:
+    trained, unknowable = run.trained_pictures(dataset, root)
+    before = reported_images(dataset, test_split)[0]
     unseen, seen = set_apart(before, trained, dataset.digests)
     if seen and not unseen:
         raise SemAlignError(
@@ -71,10 +71,12 @@ def _without_trained(run: EarlierRun, dataset: Dataset, name: str, cfg: CfgNode)
     return replace(dataset, val=val, test=test, copies=replace(dataset.copies, trained_on=seen)), name
 
 
-def _labeled_folder(run: EarlierRun, cfg: CfgNode, given: Settings, class_names: list[str]) -> tuple[Dataset, str]:
+def _labeled_folder(
+    run: EarlierRun, request: DataRequest, test_split: str, given: Settings, class_names: list[str]
+) -> tuple[Dataset, str]:
     """Any folder or table whose classes the model knows. It need not have them all, nor anything to train on."""
-    contents = _read_as_stored_or_afresh(run, cfg, given, class_names)
-    entries, name = _choose(contents, run, cfg, given)
+    contents = _read_as_stored_or_afresh(run, request, given, class_names)
+    entries, name = _choose(contents, run, test_split, given)
     _refuse_other_classes(entries, class_names, contents.root)
     report_passed_over(contents.root, contents.passed_over)
     items, disputed = one_label_each(as_items(entries, class_names), contents.digests)
@@ -84,29 +86,30 @@ def _labeled_folder(run: EarlierRun, cfg: CfgNode, given: Settings, class_names:
         raise SemAlignError(f"There is no labeled image to score in {name}. `semalign predict` needs no labels.")
     sources = run.identity["DATASET.SOURCE_DOMAINS"]
     targets = sorted({item.domain for item in labeled} - set(sources))
-    val, test = (labeled, []) if cfg.TEST.SPLIT == "val" else ([], labeled)
+    val, test = (labeled, []) if test_split == "val" else ([], labeled)
     no_split = Split([], [], "found")
     return Dataset(contents.root, class_names, sources, targets, no_split, val, test, contents.digests), name
 
 
-def _read_as_stored_or_afresh(run: EarlierRun, cfg: CfgNode, given: Settings, class_names: list[str]) -> Contents:
+def _read_as_stored_or_afresh(
+    run: EarlierRun, request: DataRequest, given: Settings, class_names: list[str]
+) -> Contents:
     """Under another root, the run's table or layout holds only if it fits."""
-    settings = flatten(cfg)
-    if settings["DATASET.SUFFIXES"] == format1.SUFFIXES:
-        settings["DATASET.SUFFIXES"] = ()
-    is_elsewhere = Path(cfg.DATASET.ROOT).expanduser().resolve() != Path(run.settings()["DATASET.ROOT"]).resolve()
+    if request.suffixes == format1.SUFFIXES:
+        request = replace(request, suffixes=())
+    is_elsewhere = Path(request.root).expanduser().resolve() != Path(run.settings()["DATASET.ROOT"]).resolve()
     if not (is_elsewhere or given.keys() & _READING):
-        return read_contents(frozen(settings).DATASET)
+        return read_contents(request)
     with suppress(SemAlignError):
-        contents = read_contents(frozen(settings).DATASET)
+        contents = read_contents(request)
         _refuse_other_classes(contents.entries, class_names, contents.root)
-        if all(contents.digests.values()) or not cfg.DATASET.TABLE:
+        if all(contents.digests.values()) or not request.table:
             return contents
-    afresh = {key: given.get(key, SHARED_OPTIONS[key].default) for key in _READING}
-    return read_contents(frozen(settings | afresh).DATASET)
+    table, columns, layout = (given.get(key, SHARED_OPTIONS[key].default) for key in _READING)
+    return read_contents(replace(request, table=table, columns=columns, layout=layout))
 
 
-def _choose(contents: Contents, run: EarlierRun, cfg: CfgNode, given: Settings) -> tuple[list[Entry], str]:
+def _choose(contents: Contents, run: EarlierRun, test_split: str, given: Settings) -> tuple[list[Entry], str]:
     """The domains that were asked for; else the run's target, or a test part, if the folder has one; else all."""
     entries, domains = contents.entries, contents.domains
     has_parts = any(entry.part == "test" for entry in entries)
@@ -117,7 +120,7 @@ def _choose(contents: Contents, run: EarlierRun, cfg: CfgNode, given: Settings) 
             raise unknown("domain", name, domains)
     if not (targets or sources) and set(run.identity[_DOMAINS[1]]) <= set(domains):
         targets = run.identity[_DOMAINS[1]]
-    if cfg.TEST.SPLIT == "val":
+    if test_split == "val":
         sources, targets = sources or [name for name in domains if name not in targets], []
     if named := targets or sources:
         return [entry for entry in entries if entry.domain in named], ", ".join(named)

@@ -41,7 +41,7 @@ def curves(runs: Sequence[StoredRun]) -> Figure:
 
 def feature_space(runs: Sequence[StoredRun]) -> Figure | None:
     """Fig. 5a."""
-    runs = [run for run in runs if len(run.items) >= 5]
+    runs = [run for run in runs if len(run.evaluation.items) >= 5]
     if not runs:
         return None
     columns = min(3, len(runs))
@@ -49,8 +49,8 @@ def feature_space(runs: Sequence[StoredRun]) -> Figure | None:
     for panel in axes.flat:
         panel.set_axis_off()
     for run, panel in zip(runs, axes.flat, strict=False):
-        names, scores = run.dataset.class_names, run.scores
-        shown = torch.randperm(len(run.items), generator=torch.Generator().manual_seed(0))[:_MOST_POINTS]
+        names, scores = run.dataset.class_names, run.evaluation.scores
+        shown = torch.randperm(len(run.evaluation.items), generator=torch.Generator().manual_seed(0))[:_MOST_POINTS]
         tsne = TSNE(perplexity=min(30, (len(shown) - 1) / 3), init="random", random_state=0)
         points, labels = tsne.fit_transform(scores.features[shown].numpy()), scores.labels[shown].numpy()
         palette = matplotlib.colormaps["tab10" if len(names) <= 10 else "tab20"]
@@ -78,9 +78,9 @@ def prototype_similarity(run: StoredRun) -> Figure | None:
 
 
 def confusion(run: StoredRun) -> Figure | None:
-    if not run.items:
+    if not run.evaluation.items:
         return None
-    names, scores = run.dataset.class_names, run.scores
+    names, scores = run.dataset.class_names, run.evaluation.scores
     counts = confusion_matrix(scores.labels, scores.logits.argmax(1), labels=range(len(names)))
     figure, ((panel,),) = canvas(1, 1, _side(names) + 0.8, _side(names))
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)

@@ -39,7 +39,7 @@ _SECTIONS = {
 
 
 def write_page(run: StoredRun, folder: Path) -> Path:
-    dataset = run.dataset
+    dataset, evaluation = run.dataset, run.evaluation
     domains = sorted({item.domain for item in dataset.split.labeled + dataset.val + dataset.test})
     with lettering([*dataset.class_names, *domains, run.name]) as numbers:
         figures = {
@@ -58,11 +58,12 @@ def write_page(run: StoredRun, folder: Path) -> Path:
     for name, png in pngs.items():
         title, explanation = _SECTIONS[name]
         sections.append(f"<h2>{title}</h2><p>{explanation}</p>{_picture(png, title)}")
-    if run.items:
-        by_class = {name: f"{value:.1f}%" for name, value in run.scores.per_class(run.dataset.class_names).items()}
+    headline = f"Evaluated on {evaluation.evaluated_on}"
+    if evaluation.items:
+        headline = f"{evaluation.scores.accuracy:.1f}% on {evaluation.evaluated_on}"
+        by_class = {name: f"{value:.1f}%" for name, value in evaluation.scores.per_class(dataset.class_names).items()}
         sections.append(f"<h2>Most confident mistakes</h2><div class=cards>{''.join(_mistakes(run)) or 'None.'}</div>")
         sections.append(f"<h2>Accuracy by class</h2>{_table(by_class)}")
-    headline = f"{run.scores.accuracy:.1f}% on {run.evaluated_on}" if run.items else f"Evaluated on {run.evaluated_on}"
     template = Template((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
     page = template.substitute(title=_text(run.name), headline=_text(headline), sections="\n".join(sections))
     write_text(folder / "index.html", page)
@@ -98,17 +99,17 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     if result.get("text_encoder"):
         yield "Text encoder", result["text_encoder"]
     if dataset.val and dataset.test:
-        yield "Held-out source images", f"{run.score(dataset.val).accuracy:.1f}% right"
+        yield "Held-out source images", f"{run.evaluation.held_out_scores.accuracy:.1f}% right"
 
 
 def _mistakes(run: StoredRun) -> Iterator[str]:
-    names = run.dataset.class_names
-    confidence, guesses = run.scores.logits.softmax(1).max(1)
+    names, items = run.dataset.class_names, run.evaluation.items
+    confidence, guesses = run.evaluation.scores.logits.softmax(1).max(1)
     wrong = [
-        row for row in confidence.argsort(descending=True, stable=True).tolist() if guesses[row] != run.items[row].label
+        row for row in confidence.argsort(descending=True, stable=True).tolist() if guesses[row] != items[row].label
     ]
     for row in wrong[:_MISTAKES]:
-        item, buffer = run.items[row], io.BytesIO()
+        item, buffer = items[row], io.BytesIO()
         image = Image.fromarray(run.load([item])[0].permute(1, 2, 0).cpu().numpy())
         image.thumbnail((_THUMBNAIL, _THUMBNAIL))
         image.save(buffer, "PNG")

@@ -26,7 +26,7 @@ _EXPLAINED_CLASSES, _EXPLAINED_DOMAINS = 7, 5
 def augmentations(run: StoredRun) -> Figure:
     """Fig. 4, on the run's own training images."""
     cfg, rng = run.cfg, np.random.default_rng(0)
-    items = _from_each_domain(run.dataset.split.labeled or run.items, _AUGMENTED)
+    items = _from_each_domain(run.dataset.split.labeled or run.evaluation.items, _AUGMENTED)
     files = ImageFiles(run.dataset, [item.path for item in items], replace(run.classifier.preprocessing, fit="whole"))
     images = torch.from_numpy(files[range(len(items))]).permute(0, 3, 1, 2)
     views = {

@@ -1,8 +1,6 @@
 """A run folder, opened to be looked at."""
 
-import random
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +8,10 @@ from torch import Tensor
 
 from semalign.config.tree import Settings
 from semalign.data.dataset import Item
-from semalign.engine.evaluation import Scores
-from semalign.engine.run_folder import read_result
+from semalign.data.readers import Reader
 from semalign.engine.stored_model import StoredModel
-from semalign.engine.unseen import Reader
 from semalign.methods.lookup import shipped_methods
-
-_MOST_IMAGES = 20_000
+from semalign.runs.folder import read_result
 
 
 class StoredRun(StoredModel):
@@ -26,13 +21,6 @@ class StoredRun(StoredModel):
         self.result: dict[str, Any] = read_result(folder.result) if folder.result.exists() else {}
         self.name: str = self.result.get("label") or self.cfg.LABEL or self.run.identity["TRAINER.NAME"]
         self.history: list[dict[str, Any]] = self.checkpoint["history"]
-        if len(self.items) > _MOST_IMAGES:
-            self.items = random.Random(0).sample(self.items, _MOST_IMAGES)
-
-    @cached_property
-    def scores(self) -> Scores:
-        """Of `items`: the images behind the run's accuracy."""
-        return self.score(self.items)
 
     def load(self, items: list[Item]) -> Tensor:
         """Held-out or target images, as the model sees them."""

@@ -33,7 +33,6 @@ class Method(nn.Module):
         "CLASSIFIER": classifier_option("normal"),
         **under("C_OPTIM", optimizer_options(0.01)),
     }
-    node_aliases: ClassVar[tuple[str, ...]] = ()  # the TRAINER nodes that the official code reads
     uses_unlabeled: ClassVar[bool] = True
     views: tuple[str, ...] = ("weak", "strong")
     page_views: ClassVar[dict[str, Callable[[Tensor], Tensor]]] = {}  # its own augmentations, by title, for a page
@@ -69,7 +68,7 @@ class Method(nn.Module):
         return type(self).__name__
 
     def build_head(self) -> Head:
-        kind = StochasticHead if self.settings.CLASSIFIER == "stochastic" else LinearHead
+        kind = StochasticHead if self.settings.get("CLASSIFIER") == "stochastic" else LinearHead
         return kind(self.backbone.width, self.num_classes)
 
     def optimizer_node(self, parameter_name: str) -> str:

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from semalign.config.option import fixed
-from semalign.methods.base import Method
+from semalign.config.option import without
 from semalign.methods.fixmatch import FixMatch
 from semalign.models.heads import Head
 
@@ -40,11 +39,7 @@ class ModulatedHead(Head):
 
 
 class DGWM(FixMatch):
-    options = Method.options | {
-        "CLASSIFIER": fixed("normal", "only the version on FixMatch is published"),
-        "APPLY_AUG": fixed(True, "the loss on the strong view"),
-    }
-    node_aliases = ()
+    options = without(FixMatch.options, "CLASSIFIER")
 
     def build_head(self) -> Head:
         return ModulatedHead(self.backbone.width, self.num_classes)

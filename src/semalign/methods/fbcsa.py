@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from semalign.config.option import fixed
+from semalign.config.option import without
 from semalign.losses import masked_cross_entropy
 from semalign.methods.base import Method, another_group
 from semalign.methods.step import Batch, Step
@@ -19,8 +19,7 @@ _LARGEST_PASS = 2048  # images; upstream's single pass has 1,248 at most on the 
 
 
 class FBCSA(Method):
-    options = Method.options | {"CLASSIFIER": fixed("normal", "only the version on FixMatch is published")}
-    node_aliases = ("FBASA",)
+    options = without(Method.options, "CLASSIFIER")
     prototypes: Tensor  # (groups, classes, width)
 
     @property

@@ -9,7 +9,6 @@ from yacs.config import CfgNode
 from semalign.config.option import Option
 from semalign.errors import SemAlignError
 from semalign.methods.base import Method, another_group, classifier_option
-from semalign.methods.fixmatch import NO_STYLE_OPTIONS
 from semalign.methods.step import Batch, Step
 from semalign.models.adain import AdaIN
 from semalign.models.backbone import Backbone
@@ -29,12 +28,12 @@ class StyleMatch(Method):
         "ADAIN_DECODER": _weights_option("weights/decoder.pth"),
         "INFERENCE_MODE": Option("deterministic", "ensemble averages sampled heads", ("deterministic", "ensemble")),
         "N_ENSEMBLE": Option(10, "heads in the ensemble", minimum=1, maximum=1000),
-        "SAVE_SIGMA": NO_STYLE_OPTIONS["SAVE_SIGMA"],
     }
 
     def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:
         super().__init__(backbone, class_names, cfg)
-        self.views = ("weak", *["strong"] * self.settings.APPLY_AUG, *["plain"] * self.settings.APPLY_STY)
+        is_needed = {"weak": True, "strong": self.settings.APPLY_AUG, "plain": self.settings.APPLY_STY}
+        self.views = tuple(view for view in is_needed if is_needed[view])
         if isinstance(self.head, StochasticHead) and self.settings.INFERENCE_MODE == "ensemble":
             self.head.test_samples = self.settings.N_ENSEMBLE
         if self.settings.APPLY_STY:
@@ -45,7 +44,7 @@ class StyleMatch(Method):
 
     @property
     def title(self) -> str:
-        return "StyleMatch" + ", no style" * (not self.settings.APPLY_STY)
+        return "StyleMatch" if self.settings.APPLY_STY else "StyleMatch, no style"
 
     def step(self, batch: Batch) -> Step:
         return self.step_on(batch, self.perturbed_views(batch))

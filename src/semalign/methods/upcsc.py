@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from yacs.config import CfgNode
 
 from semalign.config.keys import optimizer_options
-from semalign.config.option import Option, under, unused
+from semalign.config.option import Option, under
 from semalign.methods.base import classifier_option
 from semalign.methods.step import Batch, Step
 from semalign.methods.stylematch import StyleMatch
@@ -22,11 +22,8 @@ class UPCSC(StyleMatch):
         "CLASSIFIER": classifier_option("normal"),
         "APPLY_STY": Option(False, "the loss on the style view"),
         "DIM": Option(512, "width of the projections", minimum=1, maximum=65536),
-        "Adaptive_SC": unused(True),
-        "NORMALIZE_SC": unused(False),
         **under("P_OPTIM", optimizer_options(0.0005)),
     }
-    node_aliases = ("STYLEMATCH",)
 
     def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:
         super().__init__(backbone, class_names, cfg)
@@ -35,7 +32,7 @@ class UPCSC(StyleMatch):
 
     @property
     def title(self) -> str:
-        return "UPCSC" + " on StyleMatch" * self.settings.APPLY_STY
+        return "UPCSC on StyleMatch" if self.settings.APPLY_STY else "UPCSC"
 
     def build_head(self) -> Head:
         if self.settings.CLASSIFIER == "normal":

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.data.names import FOLDER
-from semalign.engine.run_folder import RunFolder, read_result
 from semalign.errors import SemAlignError
 from semalign.log import logger
+from semalign.runs.folder import RunFolder, read_result
 
 ALL_LABELS = -1
 TARGET, HELD_OUT, TEST_PART = "Target accuracy", "Held-out source accuracy", "Test accuracy"

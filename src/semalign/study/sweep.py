@@ -9,14 +9,15 @@ from filelock import FileLock
 from yacs.config import CfgNode
 
 from semalign.data.dataset import Dataset
-from semalign.engine.checkpoint import checkpoint_path
-from semalign.engine.earlier_run import EarlierRun, run_config
-from semalign.engine.evaluation import scored_on
-from semalign.engine.run_folder import RunFolder, read_result
+from semalign.data.readers import Reader
+from semalign.data.request import DataRequest
+from semalign.engine.configure import run_config
 from semalign.engine.training import check_settings
-from semalign.engine.unseen import Reader
 from semalign.errors import SemAlignError
 from semalign.log import only_from
+from semalign.runs.earlier_run import EarlierRun
+from semalign.runs.folder import RunFolder, read_result
+from semalign.runs.scored_images import scored_on
 from semalign.study.grid import Run
 from semalign.study.plan import Planned, read_plan, write_plan
 
@@ -48,11 +49,11 @@ class Sweep:
             cfg, earlier = self._begun[folder], EarlierRun(self.folder / folder)
             with _naming(folder), only_from(logging.ERROR):
                 last = last if last and last[0] == data else (data, read(cfg))
-            dataset = earlier.find_images(last[1], cfg)
+            dataset = earlier.find_images(last[1], DataRequest.from_config(cfg))
             was_scored_on = earlier.folder.scored_on()
-            if self.states[folder] != "finished" or was_scored_on == scored_on(dataset, cfg):
+            if self.states[folder] != "finished" or was_scored_on == scored_on(dataset, cfg.TEST.SPLIT):
                 continue
-            if checkpoint_path(earlier.folder.path).exists():
+            if earlier.folder.checkpoint().exists():
                 self.states[folder] = "to score"
             elif was_scored_on:  # else nothing shows a change, and deleting checkpoints must not cost a sweep
                 raise SemAlignError(

@@ -25,6 +25,10 @@ class RunFolder:
         self.result = self.path / "result.json"
         self.confirmation = self.path / "scored_on.json"
 
+    def checkpoint(self, epoch: int | None = None) -> Path:
+        """The latest, or the one that was kept of that epoch."""
+        return self.path / ("checkpoint.pt" if epoch is None else f"checkpoint-{epoch}.pt")
+
     def read_record(self) -> dict[str, Any]:
         if not self.record.exists():
             raise SemAlignError(f"{self.path} is not a run folder. Name the --output-dir of a run.")
@@ -54,7 +58,7 @@ class RunFolder:
 
     def claim(self, identity: Settings, *, names_its_sources: bool) -> None:
         """Make it a new run's folder."""
-        for path in (self.config, self.split, self.manifest, self.result, self.path / "checkpoint.pt"):
+        for path in (self.config, self.split, self.manifest, self.result, self.checkpoint()):
             if path.exists():
                 raise SemAlignError(
                     f"{path} is not from a SemAlign run, and would be lost. Choose another --output-dir."

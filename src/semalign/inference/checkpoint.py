@@ -6,16 +6,12 @@ from typing import Any
 
 import torch
 
-from semalign.engine import format1
-from semalign.engine.run_folder import RunFolder
 from semalign.errors import SemAlignError, some
 from semalign.files import FORMATS, atomic_file, check_format
 from semalign.models.classifier import Classifier
 from semalign.models.weights import load_archive
-
-
-def checkpoint_path(folder: Path, epoch: int | None = None) -> Path:
-    return folder / ("checkpoint.pt" if epoch is None else f"checkpoint-{epoch}.pt")
+from semalign.runs import format1
+from semalign.runs.folder import RunFolder
 
 
 def write_checkpoint(paths: list[Path], classifier: Classifier, training_state: dict[str, Any]) -> None:
@@ -30,9 +26,9 @@ def write_checkpoint(paths: list[Path], classifier: Classifier, training_state: 
 
 def read_checkpoint(folder: Path, epoch: int | None = None) -> dict[str, Any]:
     """That epoch's checkpoint, or the latest."""
-    path = checkpoint_path(folder, epoch)
+    path = RunFolder(folder).checkpoint(epoch)
     if not path.is_file():
-        path = checkpoint_path(folder)
+        path = RunFolder(folder).checkpoint()
     if not path.is_file():
         raise SemAlignError(f"There is no checkpoint in {folder}. Name a run folder that has finished an epoch.")
     try:

@@ -1,0 +1,34 @@
+"""Which images a run asks for, and how they are to be read and divided."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from yacs.config import CfgNode
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataRequest:
+    """The seed of the split, and the keys of DATASET that a reader needs. docs/config.md explains each."""
+
+    seed: int
+    name: str
+    root: str
+    source_domains: Sequence[str]
+    target_domains: Sequence[str]
+    num_labeled: int
+    split_dir: str
+    layout: str
+    suffixes: Sequence[str]
+    table: str
+    columns: Sequence[str]
+    literal_labels: bool
+    separate_copies: bool
+    val_percent: float
+    val_every_class: bool
+    skip_unreadable: bool
+    cache: bool | str
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> "DataRequest":
+        names = [field.name for field in fields(cls) if field.name != "seed"]
+        return cls(seed=cfg.SEED, **{name: cfg.DATASET[name.upper()] for name in names})

@@ -1,0 +1,1 @@
+"""The stored model: loading, predicting and exporting, with none of its method's code."""
