@@ -4,10 +4,10 @@ import torch
 from support import ENGINES, TRAINERS, config, train
 
 import semalign
-from semalign.augment.restyle import Restyle
 from semalign.augment.views import draw_view
 from semalign.config.keys import TRANSFORMS
-from semalign.engine.checkpoint import read_checkpoint
+from semalign.inference.checkpoint import read_checkpoint
+from semalign.methods.semalign.restyle import Restyle
 from semalign.models.weights import build_backbone
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
