@@ -24,7 +24,9 @@ class SSDGDataset(DatasetBase):
             ]
 
         labeled, val = data(dataset.split.labeled, dataset.sources), data(dataset.val, dataset.sources)
-        unlabeled = data(dataset.split.unlabeled, dataset.sources) + labeled * cfg.DATASET.ALL_AS_UNLABELED
+        unlabeled = data(dataset.split.unlabeled, dataset.sources)
+        if cfg.DATASET.ALL_AS_UNLABELED:
+            unlabeled += labeled
         super().__init__(train_x=labeled, train_u=unlabeled, val=val, test=data(dataset.test, dataset.targets) or val)
         # Dassl counts the classes in train_x, which may lack one.
         self._num_classes, self._lab2cname, self._classnames = len(names), names, dataset.class_names

@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 from support import config, refusal, spawn, train, train_arguments
 
 import semalign
+from semalign.engine.configure import backbone_of
 from semalign.models.backbone import create_network
-from semalign.models.weights import build_backbone
 
 PRETRAINED = {"MODEL.BACKBONE.NAME": "resnet18", "MODEL.BACKBONE.PRETRAINED": True}
 
@@ -19,12 +19,12 @@ def test_a_hugging_face_resnet_gives_its_own_features(tmp_path):
     shape = ResNetConfig(depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], layer_type="basic")
     theirs = ResNetForImageClassification(shape).eval()
     theirs.save_pretrained(tmp_path)
-    ours = build_backbone(config("", PRETRAINED | {"MODEL.BACKBONE.WEIGHTS": tmp_path})).eval()
+    ours = backbone_of(config("", PRETRAINED | {"MODEL.BACKBONE.WEIGHTS": tmp_path})).eval()
     pixels = 255 * torch.rand(2, 3, 32, 32)
     expected = theirs.resnet(ours.standardize(pixels)).pooler_output.flatten(1)
     assert torch.allclose(ours(pixels), expected, rtol=1e-3, atol=1e-3)
     changes = PRETRAINED | {"MODEL.BACKBONE.WEIGHTS": tmp_path, "MODEL.BACKBONE.NAME": "resnet10t"}
-    assert "do not fit resnet10t" in refusal(build_backbone, config("", changes))
+    assert "do not fit resnet10t" in refusal(backbone_of, config("", changes))
 
 
 def test_without_the_network_the_model_and_the_key_are_named(images, tmp_path, monkeypatch):
@@ -38,7 +38,7 @@ def test_without_the_network_the_model_and_the_key_are_named(images, tmp_path, m
 
 
 def test_a_misspelt_backbone():
-    assert "Did you mean 'resnet18'?" in refusal(build_backbone, config("", {"MODEL.BACKBONE.NAME": "restnet18"}))
+    assert "Did you mean 'resnet18'?" in refusal(backbone_of, config("", {"MODEL.BACKBONE.NAME": "restnet18"}))
 
 
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext", "mobilenetv3_small_050"])

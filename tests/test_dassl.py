@@ -58,6 +58,20 @@ def dassl_arguments(root, output, trainer, changes=None):
     return [*flags, "--config-file", REPOSITORY / "configs/trainers/paper.yaml", *pairs(settings)]
 
 
+def hosted(trainer, root, output, settings):
+    """Built from Dassl's own config, as someone's train.py would."""
+    from dassl.config import get_cfg_default
+
+    import semalign.trainers
+
+    cfg = get_cfg_default()
+    semalign.trainers.extend_cfg(cfg)
+    for file in ("configs/datasets/folder.yaml", "configs/trainers/paper.yaml"):
+        cfg.merge_from_file(REPOSITORY / file)
+    cfg.merge_from_list(pairs(settings | {"DATASET.ROOT": root, "OUTPUT_DIR": output}))
+    return getattr(semalign.trainers, trainer)(cfg)
+
+
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_both_hosts_give_the_same_split_losses_and_weights(images, tmp_path, trainer):
     ours, dassls = (
@@ -109,6 +123,18 @@ def test_beside_ssdg_benchmark_and_sharing_split_files_both_ways(tmp_path):
     found = train(root, tmp_path / "found", {"SEED": 2}, base=PACS)["split"]
     drawn = read_dataset(build_config(PACS, {"DATASET.ROOT": root, "SEED": 2, "DATASET.SPLIT_DIR": tmp_path})).split
     assert (found["origin"], found["sha256"]) == ("found", drawn.digest)
+
+
+def test_a_dassl_trainer_tests_to_the_results_figures_as_trained_and_as_loaded(images, tmp_path):
+    settings = STUDY | {"INPUT.SIZE": (16, 16), "DATASET.TARGET_DOMAINS": ("d",), "DATASET.VAL_PERCENT": 0.4}
+    settings = {key: value for key, value in settings.items() if not key.startswith("TRAINER")}
+    trainer = hosted("ERM", images, tmp_path, settings)
+    trainer.train()
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert [trainer.test(), trainer.test("val")] == [result["accuracy"], result["val_accuracy"]]
+    loaded = hosted("ERM", images, tmp_path / "other", settings)
+    loaded.load_model(str(tmp_path))
+    assert [loaded.test(), loaded.test("val")] == [result["accuracy"], result["val_accuracy"]]
 
 
 def test_dassls_names_are_never_replaced():
@@ -195,17 +221,9 @@ def test_the_stock_train_py_gives_a_folder_the_defaults_that_ours_does(tmp_path,
 
 
 def test_in_a_dassl_programs_config_foreign_keys_load_and_are_checked(images, tmp_path):
-    from dassl.config import get_cfg_default
-
-    import semalign.trainers
-
     def build(changes):
-        cfg = get_cfg_default()
-        semalign.trainers.extend_cfg(cfg)
-        settings = {key: value for key, value in STUDY.items() if key.startswith(("MODEL", "USE_CUDA", "DATASET.NAME"))}
-        cfg.merge_from_file(REPOSITORY / "configs/datasets/folder.yaml")
-        cfg.merge_from_list(pairs(settings | {"DATASET.ROOT": images, "OUTPUT_DIR": tmp_path} | changes))
-        return semalign.trainers.SSDGFixMatch(cfg)
+        small = {key: value for key, value in STUDY.items() if key.startswith(("MODEL", "USE_CUDA"))}
+        return hosted("SSDGFixMatch", images, tmp_path, small | changes)
 
     assert "N_ENSEMBLE" not in build({"TRAINER.SSDGFIXMATCH.N_ENSEMBLE": 3}).model.settings
     assert "use StyleMatch" in refusal(build, {"TRAINER.SSDGFIXMATCH.APPLY_STY": True})

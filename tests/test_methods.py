@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 import torch
 from PIL import ImageOps
-from support import CLASS_NAMES, ENGINES, TINY, TRAINERS, config, make_folder, read_image, refusal, same_weights, train
+from support import (
+    CLASS_NAMES,
+    ENGINES,
+    TINY,
+    TRAINERS,
+    config,
+    make_folder,
+    read_image,
+    refusal,
+    run,
+    same_weights,
+    train,
+)
 from torch.nn import functional as F
 
 from semalign import losses
@@ -16,9 +28,9 @@ from semalign.data.benchmarks import BENCHMARKS, dataset_config
 from semalign.data.dataset import Split
 from semalign.data.readers import read_dataset
 from semalign.engine import builtin
+from semalign.engine.configure import backbone_of
 from semalign.engine.meter import EpochMeter
 from semalign.methods import Batch, PseudoLabels, Step, find_method
-from semalign.models.weights import build_backbone
 
 
 def confident(trainer):
@@ -30,7 +42,7 @@ def semalign_and_batch(changes=None):
     """With a threshold that keeps half of the batch."""
     cfg = config("", {f"TRAINER.SEMALIGN.{key}": value for key, value in (changes or {}).items()})
     torch.manual_seed(0)
-    method = find_method("SemAlign")(build_backbone(cfg), list("tuvwxyz"), cfg)
+    method = find_method("SemAlign")(backbone_of(cfg), list("tuvwxyz"), cfg)
     weak = torch.randint(256, (3, 8, 3, 16, 16), dtype=torch.uint8)
     confidence = method.pseudo_label(method.features(weak)).probabilities.amax(-1)
     method.settings["CONF_THRE"] = confidence.quantile(0.5).item()
@@ -234,3 +246,20 @@ def test_bf16_is_refused_where_torch_gets_its_gradients_wrong(images, tmp_path, 
     assert "wrong gradients" in refusal(train, images, tmp_path / "run", changes | {"INPUT.SIZE": (32, 16)})
     assert not (tmp_path / "run").exists()
     assert train(images, tmp_path / "run", changes | {"INPUT.SIZE": (16, 17)})["precision"] == "bf16"
+
+
+def test_a_method_adds_to_its_result_and_its_check(images, tmp_path, said):
+    (tmp_path / "noted.py").write_text(
+        "from semalign.methods.fixmatch import FixMatch\n"
+        "class Noted(FixMatch):\n"
+        "    def result_entries(self):\n"
+        "        return {'threshold': self.settings.CONF_THRE, 'seed': 'mine'}\n"
+        "    @classmethod\n"
+        "    def check_notes(cls, settings, class_names):\n"
+        "        return f'{len(class_names)} classes at {settings[\"CONF_THRE\"]}'\n"
+    )
+    trainer = f"{tmp_path}/noted.py:Noted"
+    result = train(images, tmp_path / "run", {"TRAINER.NAME": trainer})
+    assert (result["threshold"], result["seed"], result["text_encoder"]) == (0.95, 1, None)
+    run("check", "--root", images, "--trainer", trainer)
+    assert "3 classes at 0.95" in said()

@@ -14,10 +14,9 @@ import torch
 from support import checkout
 
 from semalign.config.tree import read_settings
-from semalign.engine.configure import build_config
+from semalign.engine.configure import backbone_of, build_config
 from semalign.engine.optimization import Optimizers
 from semalign.methods import Batch, find_method
-from semalign.models.weights import build_backbone
 
 CASES = {
     "FixMatch": ("ssdg-benchmark", "stylematch.StyleMatch", "StyleMatch/ssdg_pacs_v4"),
@@ -116,7 +115,7 @@ def test_losses_gradients_and_new_weights(case, dtype, tmp_path):
     official, adain = official_trainer(*CASES[case], tmp_path)
     settings = {"TRAINER.NAME": case.split()[0], "MODEL.BACKBONE.PRETRAINED": False, "INPUT.SIZE": SIDE}
     cfg = build_config(read_settings(checkout(peer) / f"configs/trainers/{file}.yaml"), settings, adain)
-    method = find_method(cfg.TRAINER.NAME)(build_backbone(cfg), list("tuvwxyz"), cfg)
+    method = find_method(cfg.TRAINER.NAME)(backbone_of(cfg), list("tuvwxyz"), cfg)
     theirs = under_our_names(official)
     method.load_state_dict(theirs, strict=False)
     ours = method.state_dict(keep_vars=True)

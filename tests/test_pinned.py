@@ -18,11 +18,10 @@ import numpy as np
 import pytest
 import torch
 
-from semalign.engine.configure import build_config
+from semalign.engine.configure import backbone_of, build_config
 from semalign.engine.optimization import Optimizers
 from semalign.methods import Batch, find_method
 from semalign.models.adain import AdaIN
-from semalign.models.weights import build_backbone
 
 PINNED = Path(__file__).parent / "fixtures/pinned_losses.json"
 STEPS, GROUPS, CLASSES, UNLABELED, SIDE = 3, 3, 7, 3, 16
@@ -75,7 +74,7 @@ def build(case, root):
     settings = {"TRAINER.NAME": trainer, "DATASET.ROOT": root, "INPUT.SIZE": SIDE}
     settings |= {"MODEL.BACKBONE.NAME": "test_resnet", "MODEL.BACKBONE.PRETRAINED": False}
     cfg = build_config(settings, {f"{find_method(trainer).node()}.{key}": value for key, value in CASES[case].items()})
-    backbone = build_backbone(cfg)
+    backbone = backbone_of(cfg)
     backbone.network.load_state_dict(seeded_weights(backbone.network))
     random.seed(0)
     torch.manual_seed(0)

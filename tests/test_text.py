@@ -11,12 +11,12 @@ from support import STUDY, config, make_folder, refusal, train
 from torch.nn import functional as F
 
 import semalign
+from semalign.engine.configure import backbone_of
 from semalign.errors import SemAlignError
 from semalign.methods.semalign import SemAlign
 from semalign.methods.semalign.prompts import TEMPLATES, class_prompts
 from semalign.methods.semalign.prototypes import text_prototypes
 from semalign.models import text
-from semalign.models.weights import build_backbone
 
 PROMPTS = {"cat": ["a cat.", "art of the small cat."], "dog": ["a dog."]}
 
@@ -115,7 +115,7 @@ def test_the_controls_take_the_language_away(tmp_path):
     def prototypes(kind):
         changes = {"TRAINER.SEMALIGN.PROTOTYPES": kind, "TRAINER.SEMALIGN.TEXT_ENCODER": tmp_path / "rows.npy"}
         cfg = config("", changes)
-        return SemAlign(build_backbone(cfg), list("vwxyz"), cfg).prototypes.embeddings
+        return SemAlign(backbone_of(cfg), list("vwxyz"), cfg).prototypes.embeddings
 
     assert torch.equal(prototypes("text"), torch.eye(5))
     assert (prototypes("shuffled").trace(), prototypes("shuffled").sum(0).tolist()) == (0, [1] * 5)

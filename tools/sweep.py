@@ -9,6 +9,8 @@ from semalign.data.readers import READERS, read_dataset
 from semalign.errors import SemAlignError
 from semalign.log import logger
 from semalign.study.grid import read_grid
+from semalign.tools import train
+from semalign.tools._plugin import plugin_for
 
 TRAIN_COMMAND = (sys.executable, "-m", "semalign.tools", "train")
 _AXES = ("trainers", "datasets", "labels_per_class", "targets", "seeds")
@@ -40,7 +42,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     runs = grid.runs(({"DATASET.ROOT": args.root} if args.root else {}) | pairs)
     from semalign.study import local, slurm  # torch is slow to import; --help should not wait
     from semalign.study.sweep import Sweep
-    from semalign.tools import train
 
     sweep = Sweep(runs, args.output_dir or Path("output", Path(args.sweep).stem), args.engine)
     if args.dry_run:
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     finished = len(runs) - len(sweep.unfinished)
     are_ours = all(run.settings.get("DATASET.NAME") in READERS for run in runs)
-    plugin = None if are_ours else train.import_plugin(args.engine)
+    plugin = None if are_ours else plugin_for(args.engine)
     sweep.check_images(plugin.read_under_dassl if plugin else read_dataset)
     logger.info(f"{len(runs)} runs, of which {finished} are finished already")
     if stale := list(sweep.states.values()).count("to score"):

@@ -1,14 +1,13 @@
 """Train a method and print its accuracy on the unseen domain. The same command resumes a broken run."""
 
 import argparse
-import importlib
 from collections.abc import Sequence
-from types import ModuleType
 
 from semalign.cli import Parser, add_data_flags, add_engine_flag, config_layers, run_command
+from semalign.config.layers import last_given
 from semalign.config.tree import Settings
-from semalign.errors import SemAlignError, first_line
-from semalign.log import logger
+from semalign.errors import SemAlignError
+from semalign.tools._plugin import plugin_for, required_plugin
 
 
 def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
@@ -32,49 +31,49 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
     return args, pairs
 
 
-def import_plugin(engine: str) -> ModuleType | None:
-    if engine == "builtin":
-        return None
-    try:
-        importlib.import_module("dassl.engine")
-    except ImportError as error:
-        if engine == "dassl":
-            raise SemAlignError(
-                f"Dassl does not import: {first_line(error)}. See docs/dassl.md, or use --engine builtin."
-            ) from None
-        if error.name != "dassl":
-            logger.warning(
-                f"Dassl is there but does not import: {first_line(error)}. Install semalign's extra [dassl]."
-            )
-        return None
-    return importlib.import_module("semalign.trainers.launch")
+def train(args: argparse.Namespace, layers: list[Settings]) -> None:
+    from semalign.engine import builtin  # torch is slow to import; --help should not wait
+    from semalign.engine.configure import run_config
+
+    if plugin := plugin_for(args.engine):
+        plugin.train_ours(layers, only_build=args.no_train)
+    else:
+        builtin.train(run_config(*layers), only_build=args.no_train)
+
+
+def evaluate(args: argparse.Namespace, layers: list[Settings]) -> None:
+    from semalign.engine import eval_only  # likewise
+
+    *files, flags, pairs = layers
+    folder, typed = model_dir(args, layers), flags | pairs
+    if plugin := plugin_for(args.engine):
+        more_options = plugin.dassls_dataset_options()
+        eval_only.evaluate(folder, args.load_epoch, files, typed, plugin.read_under_dassl, more_options)
+    else:
+        eval_only.evaluate(folder, args.load_epoch, files, typed)
+
+
+def run_dassls_own(name: str, args: argparse.Namespace, layers: list[Settings]) -> None:
+    if args.engine == "builtin":
+        raise SemAlignError(f"dassl:{name} runs only under Dassl. Leave out --engine builtin.")
+    folder = model_dir(args, layers) if args.eval_only else None
+    required_plugin().run_dassls_own(name, layers, model_dir=folder, epoch=args.load_epoch, only_build=args.no_train)
+
+
+def model_dir(args: argparse.Namespace, layers: list[Settings]) -> str:
+    return args.model_dir or last_given(layers, "OUTPUT_DIR")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args, pairs = parse(argv)
     layers = config_layers(args, pairs)
-    from semalign.config.layers import last_given  # torch is slow to import; --help should not wait
-    from semalign.engine import builtin
-    from semalign.engine.configure import run_config
-    from semalign.engine.eval_only import evaluate
-
     trainer = last_given(layers, "TRAINER.NAME")
-    is_dassls = trainer.startswith("dassl:")
-    if is_dassls and args.engine == "builtin":
-        raise SemAlignError(f"{trainer} runs only under Dassl. Leave out --engine builtin.")
-    plugin = import_plugin("dassl" if is_dassls else args.engine)
-    model_dir = (args.model_dir or last_given(layers, "OUTPUT_DIR")) if args.eval_only else None
-    if plugin and is_dassls:
-        name = trainer.removeprefix("dassl:")
-        plugin.run_dassls_own(name, layers, model_dir=model_dir, epoch=args.load_epoch, only_build=args.no_train)
-    elif model_dir:
-        *files, flags, pairs = layers
-        hosted = {"read": plugin.read_under_dassl, "more_options": plugin.dassls_dataset_options()} if plugin else {}
-        evaluate(model_dir, args.load_epoch, files, flags | pairs, **hosted)
-    elif plugin:
-        plugin.train_ours(layers, only_build=args.no_train)
+    if trainer.startswith("dassl:"):
+        run_dassls_own(trainer.removeprefix("dassl:"), args, layers)
+    elif args.eval_only:
+        evaluate(args, layers)
     else:
-        builtin.train(run_config(*layers), only_build=args.no_train)
+        train(args, layers)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from semalign.cli import Parser, run_command
 from semalign.data.readers import READERS, read_dataset
 from semalign.escaping import for_terminal
 from semalign.runs.folder import RunFolder
-from semalign.tools.train import import_plugin
+from semalign.tools._plugin import required_plugin
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,15 +21,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     from semalign.figures.page import write_comparison, write_page  # torch is slow to import; --help should not wait
     from semalign.figures.stored_run import StoredRun
 
-    plugin = None if datasets <= READERS.keys() else import_plugin("dassl")
+    read = read_dataset if datasets <= READERS.keys() else required_plugin().read_under_dassl
     overrides = {"DATASET.ROOT": args.root} if args.root else {}
-    runs = [StoredRun(path, overrides, plugin.read_under_dassl if plugin else read_dataset) for path in args.runs]
+    runs = [StoredRun(path, overrides, read) for path in args.runs]
     if len(runs) == 1:
         print(f"Wrote {write_page(runs[0], args.output_dir or args.runs[0] / 'figures')}")
         return
     folder, names = args.output_dir or Path("figures"), Counter(run.name for run in runs)
     for number, run in enumerate(runs, start=1):
-        run.name += f" (run {number})" * (names[run.name] > 1)
+        if names[run.name] > 1:
+            run.name += f" (run {number})"
         print(f"Wrote {write_page(run, folder / f'run{number}')}")
     numbers = write_comparison(runs, folder)
     print(f"Compared them in {folder / 'curves.png'} and {folder / 'tsne.png'}")

@@ -21,7 +21,7 @@ from semalign.log import logger
 def labels_per_class(num_labeled: int, domains: int, classes: int) -> int:
     """DATASET.NUM_LABELED counts all labels; upstream shares them out and rounds down."""
     per_class, left_over = divmod(num_labeled, domains * classes)
-    shares = f"{classes} classes in {domains} source domain{'s' * (domains > 1)}"
+    shares = f"{classes} classes in {domains} source {'domains' if domains > 1 else 'domain'}"
     if per_class < 1:
         raise SemAlignError(
             f"DATASET.NUM_LABELED {num_labeled} is too few for {shares}. Give {domains * classes} or more."

@@ -1,1 +1,1 @@
-"""What both hosts run: `training.Training` and its parts. `builtin` is the host that needs no Dassl."""
+"""What both hosts run: `configure`, `training.Training` and its parts. `builtin` is the host that needs no Dassl."""

@@ -15,6 +15,9 @@ from semalign.engine.defaults import dependent_defaults
 from semalign.errors import SemAlignError
 from semalign.methods import Method, all_methods, find_method
 from semalign.methods.lookup import code_digest, is_shipped, reference_to, shipped_methods, split_reference
+from semalign.models.backbone import Backbone, BackboneSpec
+from semalign.models.normalization import PAPER_WEIGHTS
+from semalign.models.weights import build_backbone
 from semalign.runs.earlier_run import EarlierRun
 from semalign.runs.identity import Setup
 
@@ -83,3 +86,15 @@ def setup_of(cfg: CfgNode) -> Setup:
         has_shipped_name=method.__name__ in shipped_methods(),
         code_digest=code_digest(cfg.TRAINER.NAME),
     )
+
+
+def first_weights(cfg: CfgNode) -> str | None:
+    """The name of the backbone's, or None for random ones."""
+    backbone = cfg.MODEL.BACKBONE
+    if not backbone.PRETRAINED:
+        return None
+    return backbone.WEIGHTS or PAPER_WEIGHTS.get(backbone.NAME, backbone.NAME)
+
+
+def backbone_of(cfg: CfgNode) -> Backbone:
+    return build_backbone(BackboneSpec.from_config(cfg), first_weights(cfg))

@@ -19,7 +19,7 @@ from semalign.data.request import DataRequest
 from semalign.engine import runtime
 from semalign.engine.batches import Batches
 from semalign.engine.choices import decided, own_choices
-from semalign.engine.configure import setup_of
+from semalign.engine.configure import backbone_of, first_weights, setup_of
 from semalign.engine.departures import departures
 from semalign.engine.evaluation import Evaluation
 from semalign.engine.margins import margin_offsets
@@ -36,7 +36,6 @@ from semalign.log import logger, transcript
 from semalign.methods import find_method
 from semalign.methods.lookup import title_of
 from semalign.models.classifier import Classifier
-from semalign.models.weights import build_backbone, weights_name
 from semalign.runs.earlier_run import EarlierRun
 from semalign.runs.folder import RunFolder, read_result
 from semalign.runs.identity import resolved
@@ -72,7 +71,7 @@ class Training:
         runtime.check_precision(self.device, cfg.TRAIN.PRECISION)
 
         runtime.seed_globals(cfg.SEED)
-        self.method = find_method(cfg.TRAINER.NAME)(build_backbone(cfg), dataset.class_names, cfg).to(self.device)
+        self.method = find_method(cfg.TRAINER.NAME)(backbone_of(cfg), dataset.class_names, cfg).to(self.device)
         self.title = title_of(self.method, cfg.TRAINER.NAME)
         self.method_files = setup_of(cfg).method_files()  # now, for a file may be edited while the run goes on
         if not self.earlier:
@@ -213,7 +212,7 @@ class Training:
 
     def _describe(self) -> dict[str, Any]:
         """The part of a result that scoring again leaves as it is."""
-        cfg = self.cfg
+        cfg, weights = self.cfg, first_weights(self.cfg)
         described = {
             "format": FORMATS["result"],
             "trainer": type(self.method).__name__,
@@ -223,7 +222,7 @@ class Training:
             "steps": len(self.step_seconds),
             "seconds_per_step": statistics.median(self.step_seconds),
             "backbone": cfg.MODEL.BACKBONE.NAME,
-            "weights": name_with_fingerprint(weights_name(cfg)),
+            "weights": name_with_fingerprint(weights) if weights else "random",
             "method_files": self.method_files,
             "precision": cfg.TRAIN.PRECISION,
             "compiled": cfg.TRAIN.COMPILE,

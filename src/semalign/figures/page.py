@@ -91,10 +91,8 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     yield "Sources", ", ".join(dataset.sources)
     if dataset.train:
         yield "Images", f"{len(dataset.split.labeled):,} labeled, {len(dataset.split.unlabeled):,} unlabeled"
-    yield (
-        "Training",
-        f"{len(run.history)} epochs, {cfg.TRAIN.PRECISION}, seed {cfg.SEED}" + ", no result" * (not result),
-    )
+    training = f"{len(run.history)} epochs, {cfg.TRAIN.PRECISION}, seed {cfg.SEED}"
+    yield "Training", training if result else f"{training}, no result"
     yield "Backbone", f"{cfg.MODEL.BACKBONE.NAME} at {' × '.join(map(str, cfg.INPUT.SIZE))} px"
     if result.get("text_encoder"):
         yield "Text encoder", result["text_encoder"]

@@ -75,9 +75,10 @@ def attention(run: StoredRun) -> Figure | None:
                 (heat,), (guess,) = explained
                 _show(panel, image[0])
                 panel.imshow(heat.cpu().numpy(), cmap="turbo", alpha=0.45, vmin=0, vmax=1)
-                wrong = f" as {caption(names[guess], 12)}" * int(guess != label)
+                wrong = f" as {caption(names[guess], 12)}" if guess != label else ""
                 panel.set_title(caption(names[label], 12) + wrong, fontsize=8, color="crimson" if wrong else "black")
-        row[0].set_ylabel(caption(domain, 14) + "\n(unseen)" * (domain in dataset.targets))
+        name = caption(domain, 14)
+        row[0].set_ylabel(f"{name}\n(unseen)" if domain in dataset.targets else name)
     return figure
 
 

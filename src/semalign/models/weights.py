@@ -11,25 +11,17 @@ import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from yacs.config import CfgNode
 
 from semalign.errors import SemAlignError, first_line, some
 from semalign.log import logger
 from semalign.models.backbone import Backbone, BackboneSpec, create_network
-from semalign.models.normalization import PAPER_WEIGHTS
 
 
-def weights_name(cfg: CfgNode) -> str:
-    options = cfg.MODEL.BACKBONE
-    return (options.WEIGHTS or PAPER_WEIGHTS.get(options.NAME, options.NAME)) if options.PRETRAINED else "random"
-
-
-def build_backbone(cfg: CfgNode) -> Backbone:
-    spec, weights = BackboneSpec.from_config(cfg), weights_name(cfg)
-    timm_name = weights.removeprefix("timm/")
-    if not cfg.MODEL.BACKBONE.PRETRAINED:
+def build_backbone(spec: BackboneSpec, weights: str | None) -> Backbone:
+    """`weights` is a timm name, a Hugging Face id, a folder or a file. With None they are random."""
+    if weights is None:
         network = create_network(spec.name, spec.size)
-    elif timm.is_model(timm_name) and not Path(weights).exists():
+    elif timm.is_model(timm_name := weights.removeprefix("timm/")) and not Path(weights).exists():
         if timm_name.partition(".")[0] != spec.name.partition(".")[0]:
             raise SemAlignError(f"The weights {weights} are not for {spec.name}. Add --backbone {timm_name}.")
         try:
@@ -40,7 +32,7 @@ def build_backbone(cfg: CfgNode) -> Backbone:
     else:
         network = create_network(spec.name, spec.size)
         _load(network, _read(weights), f"The weights {weights} do not fit {spec.name}")
-    logger.info(f"Backbone: {spec.name}, weights: {weights}")
+    logger.info(f"Backbone: {spec.name}, weights: {weights or 'random'}")
     return Backbone(spec, network)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from semalign import limits
+from semalign.config.keys import SHARED_OPTIONS
 from semalign.config.option import Option, typed
 from semalign.config.tree import Settings, find_config, flatten, read_settings
 from semalign.data.benchmarks import BENCHMARKS, dataset_config
@@ -32,6 +33,7 @@ _COORDINATES = {
     "OUTPUT_DIR": "output-dir",
 }
 _BUDGET = "DATASET.NUM_LABELED"
+_SOURCES = "DATASET.SOURCE_DOMAINS"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,25 @@ class Row:
     label: str
     config: Settings
     settings: Settings
+
+    @property
+    def origin(self) -> str:
+        """What stands before the colon of `FILE.py:Name` or `dassl:NAME`."""
+        return self.trainer.rpartition(":")[0]
+
+    @property
+    def class_name(self) -> str:
+        return self.trainer.rpartition(":")[2]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A dataset, with one label budget and one target."""
+
+    dataset: str
+    dataset_settings: Settings
+    num_labeled: int | None
+    target: str  # empty: none
 
 
 @dataclass(frozen=True)
@@ -77,59 +98,80 @@ class Grid:
         """Seed by seed, so that a sweep which is cut short leaves whole seeds."""
         _refuse_coordinates(overrides, "the command line")
         varied = {key: values for key, values in self.varied.items() if key not in overrides}
-        cells = list(self._cells(overrides))
-        count = len(self.seeds) * len(cells) * len(self.trainers) * math.prod(map(len, varied.values()))
+        tasks = list(self._tasks(overrides))
+        count = len(self.seeds) * len(tasks) * len(self.trainers) * math.prod(map(len, varied.values()))
         if not 0 < count <= limits.SWEEP_RUNS:
             raise SemAlignError(f"The sweep has {count:,} runs; it must have from 1 to {limits.SWEEP_RUNS:,}.")
         points = [dict(zip(varied, values, strict=True)) for values in itertools.product(*varied.values())]
         runs: dict[str, Run] = {}
-        for seed, (name, dataset, place), row, point in itertools.product(self.seeds, cells, self.trainers, points):
-            settings = dataset | row.config | self.settings | row.settings | place | point | overrides
-            settings = self._without_other_files_keys(settings, row)
-            settings |= {"TRAINER.NAME": row.trainer, "SEED": seed} | ({"LABEL": row.label} if row.label else {})
-            variant = [f"{key.rpartition('.')[2]}={typed(value)}" for key, value in point.items() if key != _BUDGET]
-            steps = [
-                Path(name).stem,
-                f"nlab{typed(settings.get(_BUDGET, -1))}",
-                ",".join([row.label or self._name_of(row), *variant]),
-                "".join(place["DATASET.TARGET_DOMAINS"]) or "no_target",
-                f"seed{seed}",
-            ]
-            run = Run(Path(*map(_as_folder_name, steps)), settings)
-            if runs.setdefault(str(run.folder).casefold(), run) is not run:
-                raise SemAlignError(f"The sweep has {run.folder} twice. Remove one, or give each trainer a `label`.")
+        for seed, task, row, point in itertools.product(self.seeds, tasks, self.trainers, points):
+            settings = self._settings_of(task, row, point | overrides, seed)
+            folder = self._folder_of(task, row, point, settings)
+            key = str(folder).casefold()  # some file systems ignore case
+            if key in runs:
+                raise SemAlignError(f"The sweep has {folder} twice. Remove one, or give each trainer a `label`.")
+            runs[key] = Run(folder, settings)
         return list(runs.values())
+
+    def _settings_of(self, task: Task, row: Row, last: Settings, seed: int) -> Settings:
+        """From the most general to the most particular."""
+        settings = task.dataset_settings | row.config | self.settings | row.settings
+        if task.num_labeled is not None:
+            settings[_BUDGET] = task.num_labeled
+        settings["DATASET.TARGET_DOMAINS"] = [task.target] if task.target else []
+        settings = self._without_other_files_keys(settings | last, row)
+        settings |= {"TRAINER.NAME": row.trainer, "SEED": seed}
+        if row.label:
+            settings["LABEL"] = row.label
+        return settings
+
+    def _folder_of(self, task: Task, row: Row, point: Settings, settings: Settings) -> Path:
+        """Such as pacs/nlab210/SemAlign,LR=0.01/photo/seed1. `point` has the run's values of the varied keys."""
+        variant = [f"{key.rpartition('.')[2]}={typed(value)}" for key, value in point.items() if key != _BUDGET]
+        levels = [
+            Path(task.dataset).stem,
+            f"nlab{typed(settings.get(_BUDGET, -1))}",
+            ",".join([row.label or self._name_of(row), *variant]),
+            task.target or "no_target",
+            f"seed{settings['SEED']}",
+        ]
+        return Path(*map(_as_folder_name, levels))
 
     def _name_of(self, row: Row) -> str:
         """Its class, and its file too where another row's class has that name."""
-        file, _, name = row.trainer.rpartition(":")
-        namesakes = {
-            each.trainer for each in self.trainers if not each.label and each.trainer.rpartition(":")[2] == name
-        }
-        return f"{name}_{Path(file).stem}" if file and len(namesakes) > 1 else name
+        namesakes = {each.trainer for each in self.trainers if not each.label and each.class_name == row.class_name}
+        if row.origin and len(namesakes) > 1:
+            return f"{row.class_name}_{Path(row.origin).stem}"
+        return row.class_name
 
     def _without_other_files_keys(self, settings: Settings, row: Row) -> Settings:
         """Only its own runs load a `FILE.py:Name` trainer, so the others would not know its keys."""
-        others = {each.trainer for each in self.trainers if ".py:" in each.trainer} - {row.trainer}
-        names = {trainer.rpartition(":")[2] for trainer in others} - {row.trainer.rpartition(":")[2]}
-        nodes = tuple(f"TRAINER.{name.upper()}." for name in names)
+        others = {each.class_name for each in self.trainers if each.origin.endswith(".py")} - {row.class_name}
+        nodes = tuple(f"TRAINER.{name.upper()}." for name in others)
         return {key: value for key, value in settings.items() if not key.startswith(nodes)}
 
-    def _cells(self, overrides: Settings) -> Iterator[tuple[str, Settings, Settings]]:
-        """Each dataset's name and settings, with each label budget and target."""
-        given = self.settings | overrides
-        budgets = [] if _BUDGET in given or _BUDGET in self.varied else self.labels_per_class
-        sources = Option((), "").parse("DATASET.SOURCE_DOMAINS", given.get("DATASET.SOURCE_DOMAINS", ()))
+    def _tasks(self, overrides: Settings) -> Iterator[Task]:
         for name in self.datasets:
             dataset = _dataset_settings(name)
-            domains = _domains(dataset)
-            if budgets and not domains:
-                raise SemAlignError(f"labels_per_class is for the benchmarks. For {name}, put {_BUDGET} under `grid`.")
-            targets = [each for each in domains if each in self.targets or not self.targets]
-            classes = BENCHMARKS[dataset["DATASET.NAME"]].num_classes if domains else 0
-            labels = [{_BUDGET: each * classes * (len(sources) or len(domains) - 1)} for each in budgets]
-            for budget, target in itertools.product(labels or [{}], targets if domains else self.targets or [""]):
-                yield name, dataset, budget | {"DATASET.TARGET_DOMAINS": [target] if target else []}
+            for num_labeled in self._budgets(name, dataset, self.settings | overrides):
+                for target in self._targets(dataset):
+                    yield Task(name, dataset, num_labeled, target)
+
+    def _budgets(self, name: str, dataset: Settings, given: Settings) -> Sequence[int | None]:
+        """The labels in all, for each of `labels_per_class`. None leaves the number to the settings."""
+        if not self.labels_per_class or _BUDGET in given or _BUDGET in self.varied:
+            return [None]
+        benchmark = BENCHMARKS.get(dataset.get("DATASET.NAME", ""))
+        if benchmark is None:
+            raise SemAlignError(f"labels_per_class is for the benchmarks. For {name}, put {_BUDGET} under `grid`.")
+        named_sources = SHARED_OPTIONS[_SOURCES].parse(_SOURCES, given.get(_SOURCES, ()))
+        sources = len(named_sources) or len(benchmark.domains) - 1
+        return [each * benchmark.num_classes * sources for each in self.labels_per_class]
+
+    def _targets(self, dataset: Settings) -> Sequence[str]:
+        if domains := _domains(dataset):
+            return [domain for domain in domains if domain in self.targets or not self.targets]
+        return self.targets or [""]
 
 
 def read_grid(name: str | Path) -> Grid:

@@ -55,7 +55,7 @@ def main_tables(columns: Sequence[Column]) -> Iterator[Table]:
             (f"Paired difference from {BASELINE}{of_what} [{CONFIDENCE:.0%} interval over seeds]", _difference, []),
         ]
         for title, show, notes in contents:
-            rows = [[row + "†" * bool(_own_settings(row, group)), *map(show, each)] for row, each in summaries.items()]
+            rows = [[_marked_row(row, group), *map(show, each)] for row, each in summaries.items()]
             if rows := [row for row in rows if set(row[1:]) != {_NOTHING}]:
                 yield Table(f"{title}, {budget}", header, rows, notes)
 
@@ -135,7 +135,9 @@ def _rows_of(columns: Iterable[Column]) -> list[str]:
 def _accuracy(summary: Summary) -> str:
     text = _NOTHING if summary.mean is None else f"{summary.mean:.1f}"
     text += "" if summary.deviation is None else f" ± {summary.deviation:.1f}"
-    return text + f" ({summary.seeds}/{summary.planned_seeds})" * (summary.seeds < summary.planned_seeds)
+    if summary.seeds < summary.planned_seeds:
+        text += f" ({summary.seeds}/{summary.planned_seeds})"
+    return text
 
 
 def _gap(summary: Summary) -> str:
@@ -180,7 +182,13 @@ def _runs_where(column: Column, holds: Callable[[str, Result], bool]) -> str:
 
 
 def _marks(column: Column) -> str:
-    return "†" * bool(_protocol_departures(column)) + "‡" * any(result.is_generated for result in column.results)
+    departs = "†" if _protocol_departures(column) else ""
+    generated = "‡" if any(result.is_generated for result in column.results) else ""
+    return departs + generated
+
+
+def _marked_row(row: str, columns: Iterable[Column]) -> str:
+    return f"{row}†" if _own_settings(row, columns) else row
 
 
 def _notes(columns: Sequence[Column], cells: Sequence[Summary]) -> list[str]:

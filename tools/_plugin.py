@@ -1,0 +1,38 @@
+"""The Dassl plugin, for the commands that can do without it."""
+
+import importlib
+from types import ModuleType
+
+from semalign.errors import SemAlignError, first_line
+from semalign.log import logger
+
+
+def required_plugin() -> ModuleType:
+    try:
+        importlib.import_module("dassl.engine")
+    except ImportError as error:
+        raise SemAlignError(
+            f"Dassl does not import: {first_line(error)}. See docs/dassl.md, or use --engine builtin."
+        ) from None
+    return importlib.import_module("semalign.trainers.launch")
+
+
+def plugin_for(engine: str) -> ModuleType | None:
+    """None where the built-in loop is to run: as asked, or because Dassl does not import."""
+    if engine == "builtin":
+        return None
+    if engine == "auto" and not _dassl_imports():
+        return None
+    return required_plugin()
+
+
+def _dassl_imports() -> bool:
+    try:
+        importlib.import_module("dassl.engine")
+    except ImportError as error:
+        if error.name != "dassl":
+            logger.warning(
+                f"Dassl is there but does not import: {first_line(error)}. Install semalign's extra [dassl]."
+            )
+        return False
+    return True
