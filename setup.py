@@ -12,7 +12,16 @@ EXTRAS = {
 }
 EXTRAS["test"] = [
     *(package for extra in EXTRAS.values() for package in extra),
-    *["pytest", "pytest-xdist", "ruff", "mypy", "setuptools>=70.1", "types-PyYAML", "types-tabulate"],
+    *[
+        "pytest",
+        "pytest-xdist",
+        "ruff",
+        "mypy",
+        "import-linter>=2.7",
+        "setuptools>=70.1",
+        "types-PyYAML",
+        "types-tabulate",
+    ],
 ]
 config_folders = [f"semalign.configs.{name}" for name in find_namespace_packages("configs", exclude=["*__pycache__"])]
 
