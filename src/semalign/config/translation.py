@@ -84,10 +84,10 @@ class Translator:
     def translate(self, layer: Mapping[str, Any]) -> Settings:
         """The layer in our keys. A foreign key is left out, or refused if we cannot honour its value."""
         settings = {self._in_our_node(key): value for key, value in layer.items()}
-        for key, option in self.foreign_options.items():
-            if key in settings:
-                option.parse(key, settings.pop(key))
-        return settings
+        for key, value in settings.items():
+            if key in self.foreign_options:
+                self.foreign_options[key].parse(key, value)
+        return {key: value for key, value in settings.items() if key not in self.foreign_options}
 
     def _in_our_node(self, key: str) -> str:
         for name in self.dialect.nodes:
