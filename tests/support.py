@@ -4,9 +4,12 @@ import importlib
 import importlib.util
 import json
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,6 +20,7 @@ from semalign.data.benchmarks import BENCHMARKS
 from semalign.data.images import shown_image
 from semalign.data.readers import read_dataset
 from semalign.engine.configure import build_config
+from semalign.engine.optimization import Optimizers
 from semalign.errors import SemAlignError
 from semalign.inference.checkpoint import read_checkpoint
 from semalign.log import transcript
@@ -158,6 +162,20 @@ def train(root, output, *more, **options):
     """The run's result, if it wrote one."""
     run("train", *train_arguments(root, output, *more, **options))
     return json.loads((output / "result.json").read_text()) if (output / "result.json").exists() else None
+
+
+@contextmanager
+def signal_in_step(step, number=signal.SIGINT):
+    """The signal comes in the middle of that step of any run."""
+    set_rates = Optimizers.set_rates
+
+    def signal_first(self, at, timeline):
+        if at == step:
+            signal.raise_signal(number)
+        set_rates(self, at, timeline)
+
+    with mock.patch.object(Optimizers, "set_rates", signal_first):
+        yield
 
 
 def evaluate(run_folder, *arguments, engine="builtin"):

@@ -8,7 +8,7 @@ from sklearn.datasets import load_sample_image
 from support import config
 
 from semalign.augment import colour, geometry
-from semalign.augment.views import draw_view
+from semalign.augment.views import View
 from semalign.config.keys import TRANSFORMS
 from semalign.methods.semalign import restyle
 
@@ -84,9 +84,9 @@ def test_cutout_is_clipped_at_the_border():
 
 def test_each_image_has_its_own_draws():
     copies, rng = as_batch(PHOTOS[:1] * 400), np.random.default_rng(0)
-    strong = draw_view(copies, ["randaugment_fixmatch"], OPTIONS, rng)
+    strong = View.from_node(["randaugment_fixmatch"], OPTIONS).draw(copies, rng)
     assert len({image.numpy().tobytes() for image in strong}) > 300
-    weak = draw_view(copies, ["random_flip", "random_translation"], OPTIONS, rng)
+    weak = View.from_node(["random_flip", "random_translation"], OPTIONS).draw(copies, rng)
     assert (weak == copies).flatten(1).all(1).float().mean() == pytest.approx(0.25, abs=0.07)
 
 
@@ -96,7 +96,7 @@ def test_shape_and_range_are_kept_on_flat_black_and_tiny_images(size, level):
     rng = np.random.default_rng(0)
     pixels = rng.integers(256, size=(60, 3, *size)) if level is None else np.full((60, 3, *size), level)
     images = torch.from_numpy(pixels).byte()
-    for view in (draw_view(images, TRANSFORMS, OPTIONS, rng), restyle.Restyle(1 / 3, 4, size)(images, rng)):
+    for view in (View.from_node(TRANSFORMS, OPTIONS).draw(images, rng), restyle.Restyle(1 / 3, 4, size)(images, rng)):
         assert (view.shape, view.dtype) == (images.shape, torch.uint8)
     assert np.array_equal(images, pixels)
     if level is not None:  # a NaN or an overflow would show as structure

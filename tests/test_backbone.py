@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 from support import config, refusal, spawn, train, train_arguments
 
 import semalign
-from semalign.engine.configure import backbone_of
-from semalign.models.backbone import create_network
+from semalign.engine.backbones import backbone_of
+from semalign.models.networks import create_network
 
 PRETRAINED = {"MODEL.BACKBONE.NAME": "resnet18", "MODEL.BACKBONE.PRETRAINED": True}
 

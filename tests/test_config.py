@@ -6,7 +6,6 @@ from semalign.cli import Parser, add_data_flags, config_layers
 from semalign.config.tree import flatten, read_settings
 from semalign.engine.configure import build_config, setup_of
 from semalign.engine.departures import departures
-from semalign.engine.optimization import learning_rate
 from semalign.files import read_json, read_yaml
 from semalign.study.grid import read_grid
 
@@ -108,11 +107,6 @@ def test_the_official_files_load_unchanged(peer):
             for trainer in [file.parent.name, *["FixMatch"] * is_fixmatch]:
                 cfg = build_config(read_settings(dataset), read_settings(file), {"TRAINER.NAME": trainer})
                 assert [node.C_OPTIM.LR for key, node in cfg.TRAINER.items() if key != "NAME"] == [0.01]
-
-
-def test_a_warm_up_comes_before_the_whole_schedule():
-    options = build_config({"OPTIM.LR": 1, "OPTIM.MAX_EPOCH": 6, "OPTIM.WARMUP_EPOCH": 2}).OPTIM
-    assert [learning_rate(options, epoch) for epoch in (0, 1, 2, 4, 5)] == pytest.approx([1e-5, 0.5, 1, 0.75, 0.5])
 
 
 @pytest.mark.parametrize(

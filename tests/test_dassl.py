@@ -28,7 +28,8 @@ from support import (
 from semalign.data.readers import read_dataset
 from semalign.data.sampling import DomainSampler
 from semalign.engine.configure import build_config
-from semalign.engine.optimization import learning_rate
+from semalign.engine.schedules import Schedule
+from semalign.engine.timeline import Timeline
 
 pytestmark = needs_dassl
 PACS = TINY | {"DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
@@ -193,7 +194,9 @@ def test_our_rates_are_dassls(changes):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], options.LR)
     schedule = build_lr_scheduler(optimizer, options)
     for epoch in range(20):
-        assert learning_rate(options, epoch) == pytest.approx(schedule.get_last_lr()[0])
+        assert Schedule.from_node(options).rate(3 * epoch + 1, Timeline(3, 300)) == pytest.approx(
+            schedule.get_last_lr()[0]
+        )
         optimizer.step(), schedule.step()
 
 

@@ -4,11 +4,11 @@ import torch
 from support import ENGINES, TRAINERS, config, train
 
 import semalign
-from semalign.augment.views import draw_view
+from semalign.augment.views import View
 from semalign.config.keys import TRANSFORMS
+from semalign.engine.backbones import backbone_of
 from semalign.inference.checkpoint import read_checkpoint
 from semalign.methods.semalign.restyle import Restyle
-from semalign.models.weights import build_backbone
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 GPU = {"USE_CUDA": True}
@@ -25,7 +25,7 @@ def test_views_on_the_gpu_are_those_on_the_cpu():
     def views(device):
         rng = np.random.default_rng(0)
         restyled = Restyle(1 / 6, 8, (32, 32)).to(device)(images.to(device), rng)
-        return draw_view(restyled, TRANSFORMS, config("").INPUT, rng).cpu().int()
+        return View.from_node(TRANSFORMS, config("").INPUT).draw(restyled, rng).cpu().int()
 
     assert ((views("cuda") - views("cpu")).abs() > 2).float().mean() < 0.01
 
@@ -40,7 +40,7 @@ def test_a_gpu_run_predicts_the_same_on_the_cpu(images, tmp_path, trainer, preci
 
 
 def test_evaluation_is_not_rounded_to_tf32():
-    backbone = build_backbone(config("", {"MODEL.BACKBONE.NAME": "resnet18", "INPUT.SIZE": 64})).eval()
+    backbone = backbone_of(config("", {"MODEL.BACKBONE.NAME": "resnet18", "INPUT.SIZE": 64})).eval()
     pixels = torch.randint(256, (32, 3, 64, 64), dtype=torch.uint8)
     with torch.no_grad():
         on_cpu, on_gpu = backbone(pixels), backbone.cuda()(pixels.cuda()).cpu()

@@ -28,7 +28,7 @@ from semalign.data.benchmarks import BENCHMARKS, dataset_config
 from semalign.data.dataset import Split
 from semalign.data.readers import read_dataset
 from semalign.engine import builtin
-from semalign.engine.configure import backbone_of
+from semalign.engine.backbones import backbone_of
 from semalign.engine.meter import EpochMeter
 from semalign.methods import Batch, PseudoLabels, Step, find_method
 

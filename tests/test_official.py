@@ -14,7 +14,8 @@ import torch
 from support import checkout
 
 from semalign.config.tree import read_settings
-from semalign.engine.configure import backbone_of, build_config
+from semalign.engine.backbones import backbone_of
+from semalign.engine.configure import build_config
 from semalign.engine.optimization import Optimizers
 from semalign.methods import Batch, find_method
 
@@ -139,8 +140,7 @@ def test_losses_gradients_and_new_weights(case, dtype, tmp_path):
 
     method.before_epoch([Batch(batch.labels, 3, plain=batch.labeled(batch.plain))])
     random.seed(1), torch.manual_seed(1)
-    optimizers = Optimizers(method, cfg)
-    method.backpropagate = optimizers.backpropagate
+    optimizers = Optimizers(method, cfg.OPTIM)
     losses = method.step(batch).losses
     with mock.patch.object(torch.optim.Optimizer, "zero_grad"):
         optimizers.minimize(sum(losses.values()))

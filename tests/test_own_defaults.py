@@ -110,7 +110,7 @@ def test_a_rare_class_is_drawn_as_often_and_is_scored(tmp_path):
     training = Training(
         build_config(OWN, {"DATASET.ROOT": root, "OUTPUT_DIR": tmp_path / "other"}), read(root), "builtin"
     )
-    batch, unlabeled_labels = next(training.batches.of_epoch(0, training.method))
+    batch, unlabeled_labels = next(training.loop.batches.of_epoch(0, range(1)))
     assert torch.bincount(batch.labels[0]).tolist() == torch.bincount(unlabeled_labels[0]).tolist() == [6, 6]
 
 

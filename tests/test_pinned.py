@@ -10,7 +10,6 @@ are made here, so that no sampler, augmentation or version of timm has a say in 
 import json
 import math
 import random
-import tempfile
 import zlib
 from pathlib import Path
 
@@ -18,7 +17,8 @@ import numpy as np
 import pytest
 import torch
 
-from semalign.engine.configure import backbone_of, build_config
+from semalign.engine.backbones import backbone_of
+from semalign.engine.configure import build_config
 from semalign.engine.optimization import Optimizers
 from semalign.methods import Batch, find_method
 from semalign.models.adain import AdaIN
@@ -79,8 +79,7 @@ def build(case, root):
     random.seed(0)
     torch.manual_seed(0)
     method = find_method(trainer)(backbone, list("tuvwxyz"), cfg)
-    optimizers = Optimizers(method, cfg)
-    method.backpropagate = optimizers.backpropagate
+    optimizers = Optimizers(method, cfg.OPTIM)
     return method.train(), optimizers
 
 
@@ -117,9 +116,3 @@ def test_every_pinned_term_counts_and_every_mask_keeps_a_part():
     for case, steps in json.loads(PINNED.read_text()).items():
         assert all(any(step[name] > 0 for step in steps) for name in steps[0]), case
         assert case == "ERM" or all(0 < step["kept"] < GROUPS * (CLASSES + UNLABELED) for step in steps), case
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        write_adain(Path(folder))
-        PINNED.write_text(json.dumps({case: take_steps(case, folder) for case in CASES}, indent=1) + "\n")

@@ -27,7 +27,7 @@ from support import (
 )
 
 import semalign
-from semalign.models.backbone import create_network
+from semalign.models.networks import create_network
 
 RELEASE = "fa93166"
 BASE = OWN | {"OPTIM.MAX_EPOCH": 2}
@@ -46,13 +46,32 @@ RUNS = {
     # These stored keys of the baselines' files, which no run has any more.
     "erm": BASE | ON_D | {"DATASET.ROOT": "copies", "TRAINER.NAME": "ERM", "TRAINER.STYLEMATCH.CONF_THRE": 0.5},
     "dgwm": BASE | ON_D | {"DATASET.ROOT": "copies", "TRAINER.NAME": "DGWM"},
+    "fbcsa": BASE | ON_D | {"DATASET.ROOT": "copies", "TRAINER.NAME": "FBCSA"},
     "pacs": BASE
     | {"DATASET.ROOT": ".", "DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21},
 }
 SCRIPT = """
-import json, shutil, sys
+import itertools, json, shutil, sys, types
+import numpy as np
+from semalign.engine import batches
+from semalign.engine.runtime import seed_globals, stream_seed
 from semalign.engine.training import Training
 from semalign.tools import export, train
+
+# The release seeds its generators once an epoch. Seeded for each step, it draws what we draw.
+rngs = {name: np.random.default_rng() for name in ("weak", "strong", "method")}
+in_turn = itertools.cycle(rngs.values())
+batches.np = types.SimpleNamespace(random=types.SimpleNamespace(default_rng=lambda seed: next(in_turn)))
+
+def seeded_by_step(self, epoch, method, of_epoch=batches.Batches.of_epoch):
+    drawn = of_epoch(self, epoch, method)
+    for step in itertools.count(epoch * len(self)):
+        for name, rng in rngs.items():
+            rng.bit_generator.state = np.random.default_rng(stream_seed(1, step, name)).bit_generator.state
+        seed_globals(stream_seed(1, step, "globals"))
+        yield next(drawn)
+
+batches.Batches.of_epoch = seeded_by_step
 
 def save_and_keep(self, save=Training.save):
     save(self)

@@ -9,11 +9,11 @@ from support import config
 
 from semalign.augment import colour, geometry
 from semalign.augment.randaugment import random_operation
+from semalign.engine.backbones import backbone_of
 from semalign.engine.optimization import Optimizers
 from semalign.methods import find_method
-from semalign.models.backbone import create_network
 from semalign.models.grouped_norm import group_norms, in_groups
-from semalign.models.weights import build_backbone
+from semalign.models.networks import create_network
 
 
 def test_one_grouped_pass_is_a_pass_for_each_group():
@@ -69,8 +69,8 @@ def stray_memory_is_nan():
 
 def test_fp16_trains_on_after_the_scaler_has_skipped_the_first_step(stray_memory_is_nan):
     cfg = config("", {"TRAINER.NAME": "ERM", "TRAIN.PRECISION": "fp16"})
-    method = find_method("ERM")(build_backbone(cfg), ["cat", "dog"], cfg)
-    optimizers, weight = Optimizers(method, cfg), method.head.weight
+    method = find_method("ERM")(backbone_of(cfg), ["cat", "dog"], cfg)
+    optimizers, weight = Optimizers(method, cfg.OPTIM, is_fp16=True), method.head.weight
     first = weight.detach().clone()
     optimizers.minimize(weight.sum() * torch.inf)
     assert torch.equal(weight, first)

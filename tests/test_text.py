@@ -11,7 +11,7 @@ from support import STUDY, config, make_folder, refusal, train
 from torch.nn import functional as F
 
 import semalign
-from semalign.engine.configure import backbone_of
+from semalign.engine.backbones import backbone_of
 from semalign.errors import SemAlignError
 from semalign.methods.semalign import SemAlign
 from semalign.methods.semalign.prompts import TEMPLATES, class_prompts

@@ -36,7 +36,7 @@ def break_off_in_epoch_two(monkeypatch, *arguments, **options):
     save = Training.save
 
     def save_only_the_first(self):
-        if len(self.history) == 2:
+        if len(self.loop.history) == 2:
             raise KeyboardInterrupt
         save(self)
 

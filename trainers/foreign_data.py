@@ -9,6 +9,7 @@ from yacs.config import CfgNode
 from semalign.data.dataset import Dataset, Item, Split, choose_domains
 from semalign.data.names import ONE_DOMAIN
 from semalign.data.readers import READERS, read_dataset, with_digests
+from semalign.data.request import DataRequest
 from semalign.data.splits import draw_split, labels_per_class
 from semalign.engine.dassl_config import data_config
 from semalign.errors import SemAlignError, first_line, unknown
@@ -54,12 +55,12 @@ def read_any_dataset(cfg: CfgNode) -> Dataset:
     labeled, unlabeled, val = (_without(items(part, sources), test) for part in parts[:3])
     class_names = [foreign.lab2cname.get(label) or str(label) for label in range(foreign.num_classes)]
     sources = list(dict.fromkeys(item.domain for item in labeled + unlabeled))
-    split = Split(labeled, unlabeled, "found")
+    split, request = Split(labeled, unlabeled, "found"), DataRequest.from_config(data_config(cfg))
     if not unlabeled and 0 <= cfg.DATASET.NUM_LABELED < len(labeled):
         per_class = labels_per_class(cfg.DATASET.NUM_LABELED, len(sources), len(class_names))
-        split = draw_split(sorted(labeled), class_names, per_class, data_config(cfg).SEED)
+        split = draw_split(sorted(labeled), class_names, per_class, request.seed)
     dataset = Dataset(folder, class_names, sources, targets, split, val, test)
-    return with_digests(dataset, use_cache=bool(data_config(cfg).DATASET.CACHE))
+    return with_digests(dataset, use_cache=bool(request.cache))
 
 
 def _without(items: list[Item], test: list[Item]) -> list[Item]:

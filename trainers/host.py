@@ -66,8 +66,8 @@ class MethodHost(TrainerXU):
     def build_model(self) -> None:
         self.run = Training(self.settings, self.dataset, "dassl")
         self.model = self.run.method
-        self.register_model("model", self.model, self.run.optimizers.by_node["OPTIM"])
-        self.max_epoch = self.run.epochs
+        self.register_model("model", self.model, self.run.loop.optimizers.by_node.get("OPTIM"))
+        self.max_epoch = self.run.loop.timeline.epochs
 
     def train(self) -> None:
         # Dassl's own train.py may be copying stdout into the same log.txt.
@@ -77,13 +77,13 @@ class MethodHost(TrainerXU):
             super().train()
 
     def before_train(self) -> None:
-        self.start_epoch = len(self.run.history)
+        self.start_epoch = len(self.run.loop.history)
 
     def run_epoch(self) -> None:
-        self.run.run_epoch(self.epoch)
+        self.run.run_epoch()
 
     def after_epoch(self) -> None:
-        self.run.save()
+        """The epoch has saved itself."""
 
     def after_train(self) -> None:
         self.run.finish(self._show)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-def beside(images: Tensor, values: NDArray[np.generic]) -> Tensor:
+def on_device_of(images: Tensor, values: NDArray[np.generic]) -> Tensor:
     """Host values on the images' device."""
     return torch.from_numpy(values).to(images.device, non_blocking=True)
 
@@ -18,6 +18,6 @@ def apply_where(
 ) -> None:
     """Replace the chosen images, in place, with `operation(those images, *their draws)`."""
     if chosen.any():
-        rows = beside(images, np.flatnonzero(chosen))
-        changed = operation(images[rows], *(beside(images, values[chosen]) for values in draws))
+        rows = on_device_of(images, np.flatnonzero(chosen))
+        changed = operation(images[rows], *(on_device_of(images, values[chosen]) for values in draws))
         images[rows] = changed

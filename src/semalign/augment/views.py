@@ -1,29 +1,43 @@
 """The weak and the strong view: Dassl's transforms by name, in Dassl's fixed order."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
-from yacs.config import CfgNode
 
 from semalign.augment import geometry
 from semalign.augment.randaugment import random_operation
-from semalign.augment.subsets import apply_where, beside
+from semalign.augment.subsets import apply_where, on_device_of
 
 
-def draw_view(originals: Tensor, transforms: Collection[str], options: CfgNode, rng: np.random.Generator) -> Tensor:
-    """One view of each image. `options` is the INPUT node; the backbone does the normalising."""
-    images = originals.clone()
-    count, _, height, width = images.shape
-    if "random_translation" in transforms:
-        apply_where(images, rng.random(count) < 0.5, geometry.enlarge_and_crop, rng.random(count), rng.random(count))
-    if "random_flip" in transforms:
-        apply_where(images, rng.random(count) < 0.5, geometry.flip)
-    if "randaugment_fixmatch" in transforms:
-        for _ in range(options.RANDAUGMENT_N):
-            images = random_operation(images, rng)
-    if "cutout" in transforms:
-        for _ in range(options.CUTOUT_N):
-            rows, columns = (beside(images, rng.integers(side, size=count)) for side in (height, width))
-            images = geometry.cutout(images, rows, columns, options.CUTOUT_LEN)
-    return images
+@dataclass(frozen=True)
+class View:
+    transforms: Collection[str]  # but the backbone does the normalising
+    operations: int  # of RandAugment
+    holes: int
+    hole_side: int
+
+    @classmethod
+    def from_node(cls, transforms: Collection[str], node: Mapping[str, Any]) -> "View":
+        """With the amounts that INPUT has."""
+        return cls(transforms, node["RANDAUGMENT_N"], node["CUTOUT_N"], node["CUTOUT_LEN"])
+
+    def draw(self, originals: Tensor, rng: np.random.Generator) -> Tensor:
+        """One view of each image."""
+        images = originals.clone()
+        count, _, height, width = images.shape
+        if "random_translation" in self.transforms:
+            chosen, down, across = rng.random((3, count))
+            apply_where(images, chosen < 0.5, geometry.enlarge_and_crop, down, across)
+        if "random_flip" in self.transforms:
+            apply_where(images, rng.random(count) < 0.5, geometry.flip)
+        if "randaugment_fixmatch" in self.transforms:
+            for _ in range(self.operations):
+                images = random_operation(images, rng)
+        if "cutout" in self.transforms:
+            for _ in range(self.holes):
+                rows, columns = (on_device_of(images, rng.integers(side, size=count)) for side in (height, width))
+                images = geometry.cutout(images, rows, columns, self.hole_side)
+        return images

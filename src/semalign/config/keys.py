@@ -9,14 +9,18 @@ def optimizer_options(learning_rate: float, max_epoch: int = 0) -> dict[str, Opt
     """Dassl's OPTIM node. A `max_epoch` of 0 follows OPTIM.MAX_EPOCH."""
     return {
         "NAME": Option("sgd", "optimiser", choices=("sgd", "adam", "adamw")),
-        "LR": Option(learning_rate, "learning rate of the first epoch", minimum=0),
+        "LR": Option(learning_rate, "learning rate at the start", minimum=0),
         "MAX_EPOCH": Option(max_epoch, "epochs; in a trainer's node, 0 follows this one", minimum=min(max_epoch, 1)),
         "WEIGHT_DECAY": Option(5e-4, "on every parameter", minimum=0),
         "MOMENTUM": Option(0.9, "of SGD", minimum=0, maximum=1),
         "SGD_NESTEROV": Option(False, "Nesterov momentum"),
         "ADAM_BETA1": Option(0.9, "of Adam", minimum=0, maximum=0.999999),
         "ADAM_BETA2": Option(0.999, "of Adam", minimum=0, maximum=0.999999),
-        "LR_SCHEDULER": Option("cosine", "stepped once an epoch", choices=("cosine", "single_step", "multi_step")),
+        "LR_SCHEDULER": Option(
+            "cosine",
+            "stepped once an epoch; but cosine_steps falls to zero over the run's steps, and other nodes follow it",
+            choices=("cosine", "cosine_steps", "single_step", "multi_step"),
+        ),
         "STEPSIZE": Option((-1,), "epochs at which a step schedule drops", item=int),
         "GAMMA": Option(0.1, "factor of each drop", minimum=0),
         "WARMUP_EPOCH": Option(-1, "epochs of warm-up before the schedule starts"),
@@ -27,7 +31,13 @@ def optimizer_options(learning_rate: float, max_epoch: int = 0) -> dict[str, Opt
 
 
 _INPUT = {
-    "SIZE": Option((224, 224), "height and width; one number serves for both", item=int, minimum=8, maximum=2048),
+    "SIZE": Option(
+        (224, 224),
+        "height and width, or one number; pretrained weights bring theirs",
+        item=int,
+        minimum=8,
+        maximum=2048,
+    ),
     "TRANSFORMS": Option(("random_flip", "random_translation", "normalize"), "the weak view; the order is fixed"),
     "FIT": Option("crop", "what scoring and prediction see: the centre, or all as training does", ("crop", "whole")),
     "VALUE_RANGE": Option((), "black and white in deep images that declare no depth", item=float, follows_data=True),
@@ -46,6 +56,7 @@ _DATASET = {
     "SOURCE_DOMAINS": Option((), "`--source-domains`; empty means all but the target"),
     "TARGET_DOMAINS": Option((), "`--target-domains`"),
     "NUM_LABELED": Option(-1, "labels in all; -1 is 10 a class and domain on a benchmark, and all in a folder"),
+    "SPLIT_SEED": Option(-1, "draws the labeled images; -1 is `SEED`", minimum=-1, maximum=2**32 - 1),
     "SPLIT_DIR": Option("", "where split files are, if not in the dataset's folder", changes_result=False),
     "PROTOCOL": Option(AUTO, "which defaults apply; auto is own for SSDGFolder", (AUTO, "own", "paper")),
     # How a folder is read is no part of a run's identity: the images and labels that come of it are.
@@ -88,11 +99,14 @@ _DATALOADER = {
 }
 
 _MODEL = {
-    "BACKBONE.NAME": Option("resnet18", "`--backbone`: any timm model"),
+    "BACKBONE.NAME": Option("resnet18", "`--backbone`: a timm name, or a Hugging Face id or folder"),
     "BACKBONE.PRETRAINED": Option(True, "start from `WEIGHTS`"),
     "BACKBONE.WEIGHTS": Option(
-        "", "a timm name, a Hugging Face ResNet id or folder, or a file; empty follows `NAME`", is_location=True
+        "", "a timm name, a Hugging Face id or folder, or a file; empty follows `NAME`", is_location=True
     ),
+    "BACKBONE.TRAINED_BLOCKS": Option(-1, "train only this many, the last; 0 freezes all, -1 none", minimum=-1),
+    "BACKBONE.LAYER_DECAY": Option(1.0, "each block's rate, as a share of the next one's", minimum=0, maximum=1),
+    "INIT_WEIGHTS": Option("", "a run folder, checkpoint or export to start from", is_location=True),
 }
 
 _TRAIN = {
@@ -101,6 +115,9 @@ _TRAIN = {
     "COMPILE": Option("auto", "`torch.compile` the backbone; auto is off", choices=("auto", True, False)),
     "COUNT_ITER": Option("train_u", "which stream measures an epoch", choices=("train_u", "train_x", "smaller_one")),
     "EPOCH_STEPS": Option(0, "steps in an epoch; 0 leaves it to `COUNT_ITER`", minimum=0, follows_data=True),
+    "CHECKPOINT_SECONDS": Option(
+        300.0, "also save within an epoch, this often; 0 is never", minimum=0, changes_result=False
+    ),
     "CHECKPOINT_FREQ": Option(0, "also keep the checkpoint of every n-th epoch", changes_result=False),
     "PRINT_FREQ": Option(10, "steps between lines of the log", minimum=1, changes_result=False),
 }
@@ -112,7 +129,7 @@ _TEST = {
 }
 
 SHARED_OPTIONS = {
-    "SEED": Option(1, "`--seed`: decides the split, the batches and the first weights", minimum=0, maximum=2**32 - 1),
+    "SEED": Option(1, "`--seed`: decides the labels, the batches and the first weights", minimum=0, maximum=2**32 - 1),
     "OUTPUT_DIR": Option("./output", "`--output-dir`: the run folder", changes_result=False),
     "RESUME": Option("", "`--resume`: another run folder to carry on from", changes_result=False),
     "USE_CUDA": Option(True, "use the first visible GPU, if there is one", changes_result=False),

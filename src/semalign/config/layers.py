@@ -60,6 +60,8 @@ def refuse_unheeded(settings: Settings) -> None:
         raise SemAlignError(
             "MODEL.BACKBONE.WEIGHTS would not be used, as MODEL.BACKBONE.PRETRAINED is False. Leave out one of them."
         )
+    if settings["MODEL.BACKBONE.WEIGHTS"] and settings["MODEL.INIT_WEIGHTS"]:
+        raise SemAlignError("MODEL.BACKBONE.WEIGHTS would not be used beside MODEL.INIT_WEIGHTS. Leave out one.")
     for key in ("INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD"):
         if not all(0 <= value <= 1 for value in settings[key]):
             raise SemAlignError(f"{key} is on the scale from 0 to 1, unlike {settings[key]}. Divide it by 255.")

@@ -15,7 +15,6 @@ DASSLS_KEYS = {
     "INPUT.NO_TRANSFORM": fixed(False, "name the transforms instead"),
     "DATALOADER.K_TRANSFORMS": fixed(1, "one draw of each view"),
     "DATALOADER.RETURN_IMG0": unused(False),
-    "MODEL.INIT_WEIGHTS": fixed("", "use MODEL.BACKBONE.WEIGHTS"),
     "MODEL.HEAD.NAME": fixed("", "no layers between backbone and classifier"),
     "TEST.FINAL_MODEL": fixed("last_step", "the protocol selects no model"),
     "TEST.EVALUATOR": fixed("Classification", "top-1 accuracy"),

@@ -56,6 +56,7 @@ class Dataset:
     copies: Copies = field(default_factory=Copies)
     passed_over: list[str] = field(default_factory=list)  # files that are no images
     skipped: list[Item] = field(default_factory=list)  # images that cannot be read
+    inherited: frozenset[str] = frozenset()  # digests of what the run's first weights were trained on
 
     @property
     def train(self) -> list[Item]:
@@ -64,6 +65,15 @@ class Dataset:
     @property
     def left_out(self) -> list[Item]:
         return self.copies.of_target + self.copies.of_held_out + self.skipped
+
+    def unseen_at_the_start(self) -> "Dataset":
+        """With only those images left to score that the first weights had not been trained on."""
+        if not self.inherited:
+            return self
+        val, test = ([i for i in part if self.digests[i.path] not in self.inherited] for part in (self.val, self.test))
+        seen = [item for item in self.test if self.digests[item.path] in self.inherited]
+        copies = replace(self.copies, trained_on=self.copies.trained_on + seen)
+        return replace(self, val=val, test=test, copies=copies)
 
     def without(self, unreadable: Collection[str]) -> "Dataset":
         def kept(items: list[Item]) -> list[Item]:

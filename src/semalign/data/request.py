@@ -31,4 +31,5 @@ class DataRequest:
     @classmethod
     def from_config(cls, cfg: CfgNode) -> "DataRequest":
         names = [field.name for field in fields(cls) if field.name != "seed"]
-        return cls(seed=cfg.SEED, **{name: cfg.DATASET[name.upper()] for name in names})
+        seed = cfg.DATASET.SPLIT_SEED if cfg.DATASET.SPLIT_SEED >= 0 else cfg.SEED
+        return cls(seed=seed, **{name: cfg.DATASET[name.upper()] for name in names})

@@ -1,11 +1,11 @@
 """Pixels by item, on the training device."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from yacs.config import CfgNode
 
 from semalign.data.cache import Findings, ImageFiles, open_rows
 from semalign.data.dataset import Dataset, Item
@@ -15,21 +15,26 @@ _GPU_SHARE = 0.25  # of the free memory, that the pixels may take
 _CHUNK = 512  # images in memory on their way there
 
 
+@dataclass(frozen=True)
+class Storage:
+    device: torch.device
+    cache: bool | str  # as DATASET.CACHE
+    workers: int  # threads that decode
+
+
 class ImageStore:
     """One cache file for each domain, so that runs with other targets and seeds share them."""
 
-    def __init__(
-        self, dataset: Dataset, items: Sequence[Item], preprocessing: Preprocessing, cfg: CfgNode, device: torch.device
-    ) -> None:
+    def __init__(self, dataset: Dataset, items: Sequence[Item], preprocessing: Preprocessing, storage: Storage) -> None:
         self.findings = Findings()
-        self._device = device
+        self.device = storage.device
         self._shards: list[Pixels | ImageFiles] = []
         self._places: dict[str, tuple[int, int]] = {}
         self._resident: Tensor | None = None
         for shard, domain in enumerate(sorted({item.domain for item in items})):
             paths = sorted({item.path for item in items if item.domain == domain})
-            files = ImageFiles(dataset, paths, preprocessing, cfg.DATALOADER.NUM_WORKERS)
-            rows, findings = open_rows(files, cfg.DATASET.CACHE)
+            files = ImageFiles(dataset, paths, preprocessing, storage.workers)
+            rows, findings = open_rows(files, storage.cache)
             self._shards.append(rows)
             self.findings |= findings
             self._places |= {path: (shard, row) for row, path in enumerate(paths)}
@@ -38,7 +43,7 @@ class ImageStore:
     def keep_on_gpu(self) -> None:
         """Move all pixels to the GPU if there is room, so that a step sends it indices only."""
         cached = [shard for shard in self._shards if isinstance(shard, np.ndarray)]
-        if self._device.type != "cuda" or len(cached) < len(self._shards):
+        if self.device.type != "cuda" or len(cached) < len(self._shards):
             return
         if sum(shard.nbytes for shard in cached) <= _GPU_SHARE * torch.cuda.mem_get_info()[0]:
             self._resident = torch.empty((self._starts[-1], *cached[0].shape[1:]), dtype=torch.uint8, device="cuda")
@@ -51,9 +56,9 @@ class ImageStore:
         """uint8, (images, 3, height, width), channels last in memory."""
         shards, rows = np.array([self._places[item.path] for item in items]).T
         if self._resident is not None:
-            indices = torch.from_numpy(self._starts[shards] + rows).to(self._device, non_blocking=True)
+            indices = torch.from_numpy(self._starts[shards] + rows).to(self.device, non_blocking=True)
             return self._resident[indices].permute(0, 3, 1, 2)
         pixels = np.empty((len(items), *self._shards[0].shape[1:]), np.uint8)
         for shard in np.unique(shards):
             pixels[shards == shard] = self._shards[shard][rows[shards == shard]]
-        return torch.from_numpy(pixels).to(self._device).permute(0, 3, 1, 2)
+        return torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2)

@@ -1,14 +1,15 @@
-"""The batches of each epoch: sampled, fetched and augmented."""
+"""The batch of each step: sampled, fetched and augmented."""
 
+import itertools
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from yacs.config import CfgNode
 
-from semalign.augment.views import draw_view
+from semalign.augment.views import View
 from semalign.data.dataset import Dataset, Item
 from semalign.data.names import ONE_DOMAIN
 from semalign.data.sampling import DomainSampler, balanced_steps
@@ -21,87 +22,107 @@ from semalign.methods import Batch, Method
 _POOLED_SCALE = 3  # the learning rates were chosen for a sum over three domains
 
 
+@dataclass(frozen=True, kw_only=True)
+class BatchRecipe:
+    seed: int
+    labeled_size: int
+    unlabeled_size: int
+    pools_sources: bool
+    balances_classes: bool
+    labeled_as_unlabeled_too: bool
+    weak: View
+    strong: View
+
+
 class Batches:
-    def __init__(self, dataset: Dataset, store: ImageStore, cfg: CfgNode, device: torch.device) -> None:
-        self._store, self._cfg, self._device = store, cfg, device
+    def __init__(self, dataset: Dataset, store: ImageStore, method: Method, recipe: BatchRecipe) -> None:
+        self._store, self._method, self._recipe = store, method, recipe
+        self._numbers = {item: number for number, item in enumerate(dataset.train)}
         labeled, unlabeled = dataset.split.labeled, dataset.split.unlabeled
         if not labeled:
             raise SemAlignError("There is no labeled image to train on. Check the split and DATASET.NUM_LABELED.")
         if not unlabeled:
             logger.info("There are no unlabeled images, so the labeled ones serve as those too.")
-        if cfg.DATASET.ALL_AS_UNLABELED or not unlabeled:
-            unlabeled = unlabeled + labeled
-        pooled = cfg.DATALOADER.TRAIN_X.SAMPLER == "RandomSampler" or _must_pool(dataset.sources, labeled, unlabeled)
         # Without unlabeled images of their own, that stream has labels to balance by, too.
-        self._balanced = {"labeled", *([] if dataset.split.unlabeled else ["unlabeled"])}
-        # With one source, upstream cuts each batch in two.
-        self._groups = 1 if pooled else max(2, len(dataset.sources))
-        self._scale = _POOLED_SCALE if pooled else self._groups
+        self._streams_with_labels = {"labeled"} if unlabeled else {"labeled", "unlabeled"}
+        if recipe.labeled_as_unlabeled_too or not unlabeled:
+            unlabeled = unlabeled + labeled
+        pooled = recipe.pools_sources or _must_pool(dataset.sources, labeled, unlabeled)
+        self.groups = 1 if pooled else max(2, len(dataset.sources))  # with one source, upstream cuts a batch in two
+        self._scale = _POOLED_SCALE if pooled else self.groups
 
-        def sampler(items: list[Item], batch_size: int, least: int) -> DomainSampler[Item]:
-            domains = [items] if pooled else [[i for i in items if i.domain == name] for name in dataset.sources]
-            if (share := batch_size // self._groups) < least:
-                raise SemAlignError(
-                    f"A batch of {batch_size} is too small to share among {self._groups} groups. "
-                    f"Raise its BATCH_SIZE to {least * self._groups}, or set DATALOADER.TRAIN_X.SAMPLER RandomSampler."
-                )
-            if batch_size % self._groups:
-                logger.info(f"A batch of {batch_size} does not divide by {self._groups}; each domain gives {share}.")
-            return DomainSampler(domains, share * self._groups // len(domains))
+        def by_domain(items: list[Item]) -> list[list[Item]]:
+            return [items] if pooled else [[i for i in items if i.domain == name] for name in dataset.sources]
 
-        loader = cfg.DATALOADER
-        self.labeled = sampler(labeled, loader.TRAIN_X.BATCH_SIZE, least=2)  # BatchNorm needs two
-        self.unlabeled = sampler(
-            unlabeled, (loader.TRAIN_X if loader.TRAIN_U.SAME_AS_X else loader.TRAIN_U).BATCH_SIZE, 1
-        )
+        self.labeled = self._sampler(by_domain(labeled), recipe.labeled_size, least=2)  # BatchNorm needs two
+        self.unlabeled = self._sampler(by_domain(unlabeled), recipe.unlabeled_size, least=1)
 
-    def __len__(self) -> int:
+    def pass_steps(self, count_iter: str) -> int:
+        """Steps in a pass of the stream that TRAIN.COUNT_ITER names."""
         steps = {"train_x": len(self.labeled), "train_u": len(self.unlabeled)}
-        return self._cfg.TRAIN.EPOCH_STEPS or steps.get(self._cfg.TRAIN.COUNT_ITER, min(steps.values()))
+        return steps.get(count_iter, min(steps.values()))
 
-    def of_epoch(self, epoch: int, method: Method) -> Iterator[tuple[Batch, Tensor]]:
-        """Batches without end, each with its unlabeled images' true labels, which are for the statistics alone."""
-        cfg = self._cfg
+    def of_epoch(self, epoch: int, steps: range, skipped: int = 0) -> Iterator[tuple[Batch, Tensor]]:
+        """The batches of these steps, which follow the epoch's `skipped` first ones.
+
+        Each comes with its unlabeled images' true labels, which are for the statistics alone.
+        """
         labeled = self._stream(self.labeled, "labeled", epoch)
         unlabeled = self._stream(self.unlabeled, "unlabeled", epoch)
-        rngs = {
-            name: np.random.default_rng(stream_seed(cfg.SEED, epoch, name)) for name in ("weak", "strong", "method")
-        }
-        while True:
-            x, u = next(labeled), next(unlabeled) if method.uses_unlabeled else []
-            originals = self._store.load(
-                [item for pair in zip(self._split(x), self._split(u), strict=True) for part in pair for item in part]
-            )
-            views = {"plain": originals} if "plain" in method.views else {}
-            if "weak" in method.views:
-                views["weak"] = draw_view(originals, cfg.INPUT.TRANSFORMS, cfg.INPUT, rngs["weak"])
-            if "strong" in method.views:
-                changed = method.before_strong_view(originals, rngs["method"])
-                views["strong"] = draw_view(changed, method.settings.STRONG_TRANSFORMS, cfg.INPUT, rngs["strong"])
-            yield self._batch(x, views), self._labels(u)
+        drawn = zip(labeled, unlabeled if self._method.uses_unlabeled else itertools.repeat([]), strict=False)
+        for step, (x, u) in zip(steps, itertools.islice(drawn, skipped, None), strict=False):
+            groups = [first + rest for first, rest in zip(self._in_groups(x), self._in_groups(u), strict=True)]
+            originals = self._store.load([item for group in groups for item in group])
+            yield self._batch(x, groups, self._views(originals, step), step), self._labels(u)
 
-    def labeled_pass(self, epoch: int) -> Iterator[Batch]:
-        for items in self.labeled.one_pass(random.Random(stream_seed(self._cfg.SEED, epoch, "labeled pass"))):
-            yield self._batch(items, {"plain": self._store.load(items)})
+    def labeled_pass(self, epoch: int, step: int) -> Iterator[Batch]:
+        for items in self.labeled.one_pass(random.Random(stream_seed(self._recipe.seed, epoch, "labeled pass"))):
+            yield self._batch(items, self._in_groups(items), {"plain": self._store.load(items)}, step)
+
+    def _sampler(self, domains: list[list[Item]], batch_size: int, least: int) -> DomainSampler[Item]:
+        if (share := batch_size // self.groups) < least:
+            raise SemAlignError(
+                f"A batch of {batch_size} is too small to share among {self.groups} groups. "
+                f"Raise its BATCH_SIZE to {least * self.groups}, or set DATALOADER.TRAIN_X.SAMPLER RandomSampler."
+            )
+        if batch_size % self.groups:
+            logger.info(f"A batch of {batch_size} does not divide by {self.groups}; each domain gives {share}.")
+        return DomainSampler(domains, share * self.groups // len(domains))
 
     def _stream(self, sampler: DomainSampler[Item], name: str, epoch: int) -> Iterator[list[Item]]:
-        rng = random.Random(stream_seed(self._cfg.SEED, epoch, name))
-        if not (self._cfg.DATALOADER.TRAIN_X.BALANCED and name in self._balanced):
+        rng = random.Random(stream_seed(self._recipe.seed, epoch, name))
+        if not (self._recipe.balances_classes and name in self._streams_with_labels):
             return sampler.endless(rng)
         streams = [balanced_steps(_by_class(domain), sampler.share, rng) for domain in sampler.domains]
         return ([item for share in shares for item in share] for shares in zip(*streams, strict=True))
 
-    def _split(self, items: list[Item]) -> list[list[Item]]:
-        share = len(items) // self._groups
-        return [items[group * share : (group + 1) * share] for group in range(self._groups)]
+    def _views(self, originals: Tensor, step: int) -> dict[str, Tensor]:
+        def rng(purpose: str) -> np.random.Generator:
+            return np.random.default_rng(stream_seed(self._recipe.seed, step, purpose))
+
+        wanted = self._method.views
+        views = {"plain": originals} if "plain" in wanted else {}
+        if "weak" in wanted:
+            views["weak"] = self._recipe.weak.draw(originals, rng("weak"))
+        if "strong" in wanted:
+            changed = self._method.before_strong_view(originals, rng("method"))
+            views["strong"] = self._recipe.strong.draw(changed, rng("strong"))
+        return views
+
+    def _in_groups(self, items: list[Item]) -> list[list[Item]]:
+        share = len(items) // self.groups
+        return [items[group * share : (group + 1) * share] for group in range(self.groups)]
+
+    def _on_device(self, rows: list[list[int]]) -> Tensor:
+        return torch.tensor(rows, dtype=torch.long).to(self._store.device, non_blocking=True)
 
     def _labels(self, items: list[Item]) -> Tensor:
-        labels = torch.tensor([[item.label for item in group] for group in self._split(items)], dtype=torch.long)
-        return labels.to(self._device, non_blocking=True)
+        return self._on_device([[item.label for item in group] for group in self._in_groups(items)])
 
-    def _batch(self, labeled: list[Item], views: dict[str, Tensor]) -> Batch:
-        grouped = {name: view.unflatten(0, (self._groups, -1)) for name, view in views.items()}
-        return Batch(self._labels(labeled), self._scale, **grouped)
+    def _batch(self, labeled: list[Item], groups: list[list[Item]], views: dict[str, Tensor], step: int) -> Batch:
+        grouped = {name: view.unflatten(0, (self.groups, -1)) for name, view in views.items()}
+        indices = self._on_device([[self._numbers[item] for item in group] for group in groups])
+        return Batch(self._labels(labeled), self._scale, indices=indices, step=step, **grouped)
 
 
 def _by_class(items: Sequence[Item]) -> list[list[Item]]:

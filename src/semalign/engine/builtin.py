@@ -15,7 +15,6 @@ def train(cfg: CfgNode, *, only_build: bool = False) -> None:
         if only_build:
             return
         with run.opened():
-            for epoch in range(len(run.history), run.epochs):
-                run.run_epoch(epoch)
-                run.save()
+            while not run.loop.is_finished:
+                run.run_epoch()
             run.finish(lambda scores: log_scores(scores, run.dataset.class_names, cfg.TEST.PER_CLASS_RESULT))

@@ -15,10 +15,8 @@ from semalign.engine.defaults import dependent_defaults
 from semalign.errors import SemAlignError
 from semalign.methods import Method, all_methods, find_method
 from semalign.methods.lookup import code_digest, is_shipped, reference_to, shipped_methods, split_reference
-from semalign.models.backbone import Backbone, BackboneSpec
-from semalign.models.normalization import PAPER_WEIGHTS
-from semalign.models.weights import build_backbone
 from semalign.runs.earlier_run import EarlierRun
+from semalign.runs.folder import RunFolder
 from semalign.runs.identity import Setup
 
 _OF_ONE_COMMAND = ("OUTPUT_DIR", "RESUME", "TEST.NO_TEST")
@@ -41,6 +39,10 @@ def settings_from(layers: Sequence[Mapping[str, Any]], translator: Translator) -
     """A value for each of the translator's options: the last that a layer gives, or else its default."""
     options, others = translator.options, trainers_options(map(translator_for, all_methods().values()))
     given = merge([translator.translate(layer) for layer in layers], options, others)
+    if given.get("MODEL.INIT_WEIGHTS") and (earlier := RunFolder(given["MODEL.INIT_WEIGHTS"])).path.is_dir():
+        given["MODEL.INIT_WEIGHTS"] = str(earlier.checkpoint())  # the rest of that folder may change
+    if "MODEL.BACKBONE.NAME" in given:
+        given["MODEL.BACKBONE.NAME"] = given["MODEL.BACKBONE.NAME"].removeprefix("timm/")
     settings = {key: option.default for key, option in options.items()} | given
     return settings | dependent_defaults(settings, given, options)
 
@@ -86,15 +88,3 @@ def setup_of(cfg: CfgNode) -> Setup:
         has_shipped_name=method.__name__ in shipped_methods(),
         code_digest=code_digest(cfg.TRAINER.NAME),
     )
-
-
-def first_weights(cfg: CfgNode) -> str | None:
-    """The name of the backbone's, or None for random ones."""
-    backbone = cfg.MODEL.BACKBONE
-    if not backbone.PRETRAINED:
-        return None
-    return backbone.WEIGHTS or PAPER_WEIGHTS.get(backbone.NAME, backbone.NAME)
-
-
-def backbone_of(cfg: CfgNode) -> Backbone:
-    return build_backbone(BackboneSpec.from_config(cfg), first_weights(cfg))

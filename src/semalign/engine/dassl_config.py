@@ -13,7 +13,7 @@ from semalign.engine.configure import build_config
 
 # Our keys whose defaults depend on the dataset or on a stored run. In such a config they start as None.
 LEFT_OPEN = (
-    ".STRONG_TRANSFORMS",
+    *(".STRONG_TRANSFORMS", "_OPTIM.LR_SCHEDULER", "MODEL.BACKBONE.LAYER_DECAY"),
     *("INPUT.FIT", "INPUT.VALUE_RANGE", "TRAIN.EPOCH_STEPS", "DATALOADER.TRAIN_X.BALANCED", "DATASET.PROTOCOL"),
     *("DATASET.LAYOUT", "DATASET.SUFFIXES", "DATASET.COLUMNS", "DATASET.LITERAL_LABELS"),
     *("DATASET.SEPARATE_COPIES", "DATASET.VAL_EVERY_CLASS"),
@@ -32,7 +32,8 @@ def _unchosen_values(*, is_own_images: bool) -> Settings:
     values: Settings = {"SEED": -1, "MODEL.BACKBONE.NAME": ""}
     values |= {key: SHARED_OPTIONS[key].default for key in ("INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD")}
     if is_own_images:
-        values |= {key: SHARED_OPTIONS[key].default for key in ("DATALOADER.TRAIN_X.SAMPLER", "TRAIN.COUNT_ITER")}
+        papers = ("DATALOADER.TRAIN_X.SAMPLER", "TRAIN.COUNT_ITER", "OPTIM.LR_SCHEDULER")
+        values |= {key: SHARED_OPTIONS[key].default for key in papers}
         values["INPUT.TRANSFORMS"] = tuple(folder_defaults()["INPUT.TRANSFORMS"])
     return values
 

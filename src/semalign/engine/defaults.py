@@ -1,18 +1,29 @@
 """The defaults that depend on other settings. They lie over the paper's, and under all that the user gives."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from semalign.config.option import AUTO, Option
 from semalign.config.tree import Settings
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.data.names import FOLDER
-from semalign.models.normalization import own_normalization
+from semalign.inference.loading import stored_classifier
+from semalign.models.hub import is_local
+from semalign.models.pretraining import OwnInput, is_transformer, own_input
+from semalign.models.towers import is_hugging_face
+
+_INPUT_KEYS = ("INPUT.SIZE", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD")
+# Chosen on held-out source images; docs/backbones.md has the runs.
+_TRANSFORMER_RATES = {
+    "OPTIM.NAME": "adamw",
+    "OPTIM.LR": 3e-5,
+    "OPTIM.WEIGHT_DECAY": 0.05,
+    "MODEL.BACKBONE.LAYER_DECAY": 0.8,
+}
 
 
 def dependent_defaults(settings: Settings, given: Collection[str], options: Mapping[str, Option]) -> Settings:
     """For the keys that were not given. `auto` stands for what the run decides once it has read its images."""
-    defaults: dict[str, Any] = {}
+    defaults: Settings = {}
     is_folder = settings["DATASET.NAME"] == FOLDER
     protocol = settings["DATASET.PROTOCOL"]
     if protocol == AUTO:
@@ -23,11 +34,11 @@ def dependent_defaults(settings: Settings, given: Collection[str], options: Mapp
         defaults["INPUT.VALUE_RANGE"] = AUTO
     if protocol == "own":
         defaults |= _own_images(settings, given, options)
-    if settings["MODEL.BACKBONE.PRETRAINED"] and "normalize" in settings["INPUT.TRANSFORMS"]:
-        keys = ("INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD")
-        if not all(key in given for key in keys):
-            found = own_normalization(settings["MODEL.BACKBONE.NAME"], settings["MODEL.BACKBONE.WEIGHTS"])
-            defaults |= dict(zip(keys, found, strict=False))
+    if not all(key in given for key in (*_INPUT_KEYS, *_TRANSFORMER_RATES)):  # a stored run gives them all
+        defaults |= _of_the_backbone(settings, given, options)
+    schedule = (settings if "OPTIM.LR_SCHEDULER" in given else settings | defaults)["OPTIM.LR_SCHEDULER"]
+    if schedule == "cosine_steps":
+        defaults |= {key: schedule for key in options if key.endswith("_OPTIM.LR_SCHEDULER")}
     return {key: value for key, value in defaults.items() if key not in given} | {"DATASET.PROTOCOL": protocol}
 
 
@@ -37,6 +48,7 @@ def _own_images(settings: Settings, given: Collection[str], options: Mapping[str
         "DATASET.VAL_EVERY_CLASS": True,
         "DATALOADER.TRAIN_X.SAMPLER": AUTO,
         "DATALOADER.TRAIN_X.BALANCED": AUTO,
+        "OPTIM.LR_SCHEDULER": "cosine_steps",
         "TRAIN.EPOCH_STEPS": 0 if "TRAIN.COUNT_ITER" in given else AUTO,
     }
     asks_for_mirrors = "INPUT.TRANSFORMS" in given and "random_flip" in settings["INPUT.TRANSFORMS"]
@@ -44,3 +56,26 @@ def _own_images(settings: Settings, given: Collection[str], options: Mapping[str
         if key.endswith(("INPUT.TRANSFORMS", ".STRONG_TRANSFORMS")) and not asks_for_mirrors:
             defaults[key] = tuple(name for name in option.default if name != "random_flip")
     return defaults
+
+
+def _of_the_backbone(settings: Settings, given: Collection[str], options: Mapping[str, Option]) -> Settings:
+    """The input that its first weights were trained on, and the rates that suit its family."""
+    name, defaults = settings["MODEL.BACKBONE.NAME"], Settings()
+    if settings["MODEL.INIT_WEIGHTS"] and options["MODEL.INIT_WEIGHTS"].is_location:  # else it is Dassl's own key
+        spec = stored_classifier(settings["MODEL.INIT_WEIGHTS"]).backbone.spec
+        defaults["MODEL.BACKBONE.NAME"] = spec.name
+        found, has_attention = (
+            OwnInput(tuple(spec.size), tuple(spec.mean), tuple(spec.std)),
+            is_transformer(spec.timm_name),
+        )
+    elif settings["MODEL.BACKBONE.PRETRAINED"]:
+        if is_hugging_face(name) and is_local(name):
+            defaults["MODEL.BACKBONE.WEIGHTS"] = name  # a run is held to that key's content
+        found, has_attention = own_input(name, settings["MODEL.BACKBONE.WEIGHTS"]), is_transformer(name)
+    else:
+        return {}
+    if "normalize" not in settings["INPUT.TRANSFORMS"]:
+        found = OwnInput(found.size)
+    defaults |= {key: value for key, value in zip(_INPUT_KEYS, found, strict=True) if value}
+    asks_for_sgd = "OPTIM.NAME" in given and settings["OPTIM.NAME"] == "sgd"
+    return defaults | (_TRANSFORMER_RATES if has_attention and not asks_for_sgd else {})

@@ -6,7 +6,7 @@ from typing import Any
 from semalign.config.tree import Settings, flatten
 from semalign.engine.configure import build_config
 from semalign.fingerprints import name_with_fingerprint
-from semalign.models.normalization import PAPER_WEIGHTS
+from semalign.models.pretraining import PAPER_WEIGHTS
 from semalign.runs.identity import Setup
 
 # Tables have rows and columns for these, or state them apart.

@@ -24,7 +24,7 @@ class Evaluation:
         self, classifier: Classifier, pixels: DatasetPixels, test_split: str, batch_size: int, evaluated_on: str = ""
     ) -> None:
         self._classifier, self._pixels, self._batch_size = classifier, pixels, batch_size
-        self._dataset = pixels.dataset
+        self._dataset = pixels.dataset.unseen_at_the_start()
         self.items, usual_name = reported_images(self._dataset, test_split)
         self.evaluated_on = evaluated_on or usual_name
 
@@ -54,8 +54,10 @@ class Evaluation:
         names = self._classifier.class_names
         figures: dict[str, Any] = {
             "accuracy": self.scores.accuracy if self.items else None,
+            "balanced_accuracy": self.scores.balanced_accuracy if self.items else None,
             "evaluated_on": self.evaluated_on,
             "val_accuracy": self.held_out_scores.accuracy if self._dataset.val else None,
+            "val_accuracy_by_source": self._held_out_by_source(),
             "per_class_accuracy": self.scores.per_class(names) if self.items else {},
         }
         figures |= self._caveats() if self.items else {"unscored_classes": names, "scored_copies": 0}
@@ -64,6 +66,10 @@ class Evaluation:
             scores = score(self._classifier, self._pixels.train, probed, self._batch_size)
             figures["predicts_only"] = _only_prediction(scores, names)
         return figures
+
+    def _held_out_by_source(self) -> dict[str, float]:
+        domains = [item.domain for item in self._dataset.val]
+        return self.held_out_scores.by_group(domains, self._dataset.sources) if domains else {}
 
     def _caveats(self) -> dict[str, Any]:
         """What an accuracy alone would hide. Each is logged too."""

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +19,21 @@ def _percent(part: float, whole: float) -> float | None:
 
 
 class EpochMeter:
-    def __init__(self) -> None:
-        self.step_seconds: list[float] = []
-        self.data_seconds: list[float] = []
-        self._totals: Counter[str] = Counter()
+    def __init__(self, state: dict[str, Any] | None = None) -> None:
+        state = state or {}
+        self.step_seconds: list[float] = state.get("step_seconds", [])
+        self.data_seconds: list[float] = state.get("data_seconds", [])
+        self._totals: Counter[str] = Counter(state.get("totals"))
         self._pending: list[dict[str, Tensor]] = []
+        self.restart_clock()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Of the steps that have been read; None before the first."""
+        state = {"step_seconds": self.step_seconds, "data_seconds": self.data_seconds, "totals": dict(self._totals)}
+        return state if self.step_seconds else None
+
+    def restart_clock(self) -> None:
+        """The time since the last reading was no step's."""
         self._read_at = self._step_ended = time.perf_counter()
 
     def data_arrived(self) -> None:

@@ -1,67 +1,70 @@
-"""Dassl's optimisers and schedules. A rate is a function of the epoch, so a schedule has no state."""
+"""A method's optimisers, which are Dassl's."""
 
-import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from yacs.config import CfgNode
 
+from semalign.engine.schedules import Schedule
+from semalign.engine.timeline import Timeline
 from semalign.errors import SemAlignError
 from semalign.methods import Method
 
+BACKBONE = "OPTIM"
 
-def learning_rate(options: CfgNode, epoch: int) -> float:
-    if epoch < options.WARMUP_EPOCH:
-        if options.WARMUP_TYPE == "constant":
-            return options.WARMUP_CONS_LR
-        return options.LR * epoch / options.WARMUP_EPOCH if epoch else options.WARMUP_MIN_LR
-    epoch -= max(0, options.WARMUP_EPOCH)
-    if options.LR_SCHEDULER == "cosine":
-        return options.LR * (1 + math.cos(math.pi * epoch / options.MAX_EPOCH)) / 2
-    if options.LR_SCHEDULER == "multi_step":
-        return options.LR * options.GAMMA ** sum(0 <= milestone <= epoch for milestone in options.STEPSIZE)
-    period = options.STEPSIZE[-1] if options.STEPSIZE and options.STEPSIZE[-1] > 0 else options.MAX_EPOCH
-    return options.LR * options.GAMMA ** (epoch // period)
+Node = Mapping[str, Any]  # the keys of OPTIM
+Shares = dict[float, list[nn.Parameter]]  # parameters, by their share of the node's rate
 
 
-def _optimizer(parameters: list[nn.Parameter], options: CfgNode) -> torch.optim.Optimizer:
-    shared = {"lr": options.LR, "weight_decay": options.WEIGHT_DECAY, "fused": True}
-    if options.NAME == "sgd":
-        if options.SGD_NESTEROV and not options.MOMENTUM:
-            raise SemAlignError("SGD_NESTEROV needs a MOMENTUM above 0.")
-        sgd = torch.optim.SGD(parameters, momentum=options.MOMENTUM, nesterov=options.SGD_NESTEROV, **shared)
-        if options.MOMENTUM:  # fused SGD leaves it as stray memory if fp16's scaler skips the first step
-            sgd.state.update({each: {"momentum_buffer": torch.zeros_like(each)} for each in parameters})
-        return sgd
-    kind = torch.optim.AdamW if options.NAME == "adamw" else torch.optim.Adam
-    return kind(parameters, betas=(options.ADAM_BETA1, options.ADAM_BETA2), **shared)
+def _optimizer(shares: Shares, node: Node) -> torch.optim.Optimizer:
+    groups = [{"params": parameters} for parameters in shares.values()]
+    shared = {"lr": node["LR"], "weight_decay": node["WEIGHT_DECAY"], "fused": True}
+    if node["NAME"] != "sgd":
+        kind = torch.optim.AdamW if node["NAME"] == "adamw" else torch.optim.Adam
+        return kind(groups, betas=(node["ADAM_BETA1"], node["ADAM_BETA2"]), **shared)
+    if node["SGD_NESTEROV"] and not node["MOMENTUM"]:
+        raise SemAlignError("SGD_NESTEROV needs a MOMENTUM above 0.")
+    sgd = torch.optim.SGD(groups, momentum=node["MOMENTUM"], nesterov=node["SGD_NESTEROV"], **shared)
+    if node["MOMENTUM"]:  # fused SGD leaves it as stray memory if fp16's scaler skips the first step
+        sgd.state.update({each: {"momentum_buffer": torch.zeros_like(each)} for each in _parameters(sgd)})
+    return sgd
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Optimizers:
-    """One for the backbone, under OPTIM, and one for each of the method's own nodes."""
+    """One for the backbone, unless it is frozen, and one for each of the method's own nodes."""
 
-    def __init__(self, method: Method, cfg: CfgNode) -> None:
-        groups: dict[str, list[nn.Parameter]] = {}
+    def __init__(self, method: Method, backbone_node: Node, *, layer_decay: float = 1, is_fp16: bool = False) -> None:
+        self._shares: dict[str, Shares] = {}
+        in_backbone = method.backbone.rate_shares(layer_decay)
         for name, parameter in method.named_parameters():
             if parameter.requires_grad:
-                node = "OPTIM" if name.startswith("backbone.") else method.optimizer_node(name)
-                groups.setdefault(node, []).append(parameter)
-        self._options = {node: cfg.OPTIM if node == "OPTIM" else method.settings[node] for node in groups}
-        self.by_node = {node: _optimizer(parameters, self._options[node]) for node, parameters in groups.items()}
-        self._scaler = torch.amp.GradScaler(method.head.weight.device.type, enabled=cfg.TRAIN.PRECISION == "fp16")
+                node = BACKBONE if parameter in in_backbone else method.optimizer_node(name)
+                self._shares.setdefault(node, {}).setdefault(in_backbone.get(parameter, 1), []).append(parameter)
+        nodes = {name: method.settings[name] for name in self._shares if name != BACKBONE} | {BACKBONE: backbone_node}
+        self.schedules = {name: Schedule.from_node(node) for name, node in nodes.items()}
+        self.by_node = {name: _optimizer(shares, nodes[name]) for name, shares in self._shares.items()}
+        self._scaler = torch.amp.GradScaler(method.backbone.mean.device.type, enabled=is_fp16)
+        method.backpropagate = self.backpropagate
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_rates(self, step: int, timeline: Timeline) -> None:
         for node, optimizer in self.by_node.items():
-            optimizer.param_groups[0]["lr"] = learning_rate(self._options[node], epoch)
+            rate = self.schedules[node].rate(step, timeline)
+            for share, group in zip(self._shares[node], optimizer.param_groups, strict=True):
+                group["lr"] = share * rate
 
     def backpropagate(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+        if loss.requires_grad:  # a term of a frozen backbone's features alone has no gradient
+            self._scaler.scale(loss).backward()
 
     def minimize(self, loss: Tensor) -> None:
         self.backpropagate(loss)
         for optimizer in self.by_node.values():
-            if any(parameter.grad is not None for parameter in optimizer.param_groups[0]["params"]):
+            if any(parameter.grad is not None for parameter in _parameters(optimizer)):
                 self._scaler.step(optimizer)
             optimizer.zero_grad()
         self._scaler.update()

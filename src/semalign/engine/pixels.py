@@ -2,12 +2,9 @@
 
 from dataclasses import replace
 
-import torch
-from yacs.config import CfgNode
-
 from semalign.data.dataset import Dataset
 from semalign.data.preprocessing import Preprocessing
-from semalign.data.store import ImageStore
+from semalign.data.store import ImageStore, Storage
 from semalign.errors import SemAlignError, some
 from semalign.log import logger
 
@@ -19,18 +16,18 @@ class DatasetPixels:
         self,
         dataset: Dataset,
         preprocessing: Preprocessing,
-        cfg: CfgNode,
-        device: torch.device,
+        storage: Storage,
         *,
+        skip_unreadable: bool,
         for_training: bool = True,
     ) -> None:
         whole = replace(preprocessing, fit="whole")
-        self.train = ImageStore(dataset, dataset.train if for_training else [], whole, cfg, device)
-        self.evaluation = ImageStore(dataset, dataset.val + dataset.test, preprocessing, cfg, device)
+        self.train = ImageStore(dataset, dataset.train if for_training else [], whole, storage)
+        self.evaluation = ImageStore(dataset, dataset.val + dataset.test, preprocessing, storage)
         findings = self.train.findings | self.evaluation.findings
         unreadable = findings.unreadable
         message = f"Cannot read {len(unreadable):,} of the images in {dataset.image_dir}: {_examples(unreadable)}."
-        if unreadable and not cfg.DATASET.SKIP_UNREADABLE:
+        if unreadable and not skip_unreadable:
             raise SemAlignError(
                 f"{message}\n`semalign check` lists all. Repair them, or add DATASET.SKIP_UNREADABLE True."
             )

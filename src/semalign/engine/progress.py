@@ -8,6 +8,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from semalign.engine.meter import EpochMeter
+from semalign.engine.timeline import Timeline
 from semalign.log import logger
 
 
@@ -16,9 +17,9 @@ def _figures(values: Mapping[str, float | None]) -> str:
 
 
 class Progress:
-    def __init__(self, folder: Path, epochs: int, total_steps: int, steps_done: int) -> None:
-        self._epochs, self._total_steps, self._steps_done = epochs, total_steps, steps_done
-        self._bar = tqdm(total=total_steps, initial=steps_done, unit="step", leave=False, disable=None)
+    def __init__(self, folder: Path, timeline: Timeline, steps_done: int) -> None:
+        self._timeline, self._steps_done = timeline, steps_done
+        self._bar = tqdm(total=timeline.steps, initial=steps_done, unit="step", leave=False, disable=None)
         # purge_step hides what a broken run wrote after its last checkpoint.
         self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=steps_done + 1)
 
@@ -26,17 +27,18 @@ class Progress:
         self._steps_done += 1
         self._bar.update()
 
-    def report(self, epoch: int, steps: int, meter: EpochMeter) -> None:
+    def report(self, epoch: int, meter: EpochMeter) -> None:
         """A line in Dassl's form. Losses and rates are the epoch's so far."""
         summary, seconds, waits = meter.summary(), meter.step_seconds, meter.data_seconds
-        left = tqdm.format_interval(statistics.median(seconds) * (self._total_steps - self._steps_done))
+        epochs, steps = self._timeline.epochs, len(self._timeline.steps_of(epoch))
+        left = tqdm.format_interval(statistics.median(seconds) * (self._timeline.steps - self._steps_done))
         logger.info(
-            f"epoch [{epoch + 1}/{self._epochs}] batch [{len(seconds)}/{steps}] "
+            f"epoch [{epoch + 1}/{epochs}] batch [{len(seconds)}/{steps}] "
             f"time {seconds[-1]:.4f} ({statistics.fmean(seconds):.4f}) "
             f"data {waits[-1]:.4f} ({statistics.fmean(waits):.4f}) "
             f"{_figures({name: summary[name] for name in ('loss', 'keep_rate', 'pl_accuracy', 'edu')})} eta {left}"
         )
-        self._bar.set_description(f"Epoch {epoch + 1}/{self._epochs}")
+        self._bar.set_description(f"Epoch {epoch + 1}/{epochs}")
         self.plot("train", summary)
 
     def plot(self, section: str, values: Mapping[str, float | None]) -> None:

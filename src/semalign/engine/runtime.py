@@ -46,12 +46,12 @@ def prepare_device(device: torch.device) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def stream_seed(seed: int, epoch: int, purpose: str) -> int:
-    """Each epoch's generators start from the seed and the epoch alone, so resuming needs no random state.
+def stream_seed(seed: int, position: int, purpose: str) -> int:
+    """A generator starts from the seed and its step or epoch alone, so resuming needs no random state.
 
     Each purpose has its own, so that all methods meet the same batches and views.
     """
-    return int(np.random.SeedSequence([seed, epoch, *purpose.encode()]).generate_state(1)[0])
+    return int(np.random.SeedSequence([seed, position, *purpose.encode()]).generate_state(1)[0])
 
 
 def seed_globals(seed: int) -> None:

@@ -1,7 +1,11 @@
 """Scoring a classifier on labeled images."""
 
+import itertools
+import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +15,8 @@ from semalign.data.dataset import Item
 from semalign.data.store import ImageStore
 from semalign.log import logger
 from semalign.models.classifier import Classifier
+
+Group = TypeVar("Group")
 
 
 @dataclass(frozen=True)
@@ -27,9 +33,19 @@ class Scores:
     def accuracy(self) -> float:
         return 100 * int(self.right.sum()) / len(self.labels)
 
+    @property
+    def balanced_accuracy(self) -> float:
+        """The mean over the classes that have images."""
+        labels = self.labels.tolist()
+        return statistics.fmean(self.by_group(labels, sorted(set(labels))).values())
+
     def per_class(self, class_names: Sequence[str]) -> dict[str, float]:
-        right = {name: self.right[self.labels == label] for label, name in enumerate(class_names)}
-        return {name: 100 * int(flags.sum()) / len(flags) for name, flags in right.items() if len(flags)}
+        return self.by_group([class_names[label] for label in self.labels.tolist()], class_names)
+
+    def by_group(self, group_of_each: Sequence[Group], groups: Sequence[Group]) -> dict[Group, float]:
+        """The accuracy of each of the groups that has images."""
+        total, right = Counter(group_of_each), Counter(itertools.compress(group_of_each, self.right.tolist()))
+        return {group: 100 * right[group] / total[group] for group in groups if total[group]}
 
 
 @torch.no_grad()

@@ -7,11 +7,12 @@ from semalign.config.keys import SHARED_OPTIONS
 from semalign.config.option import AUTO
 from semalign.config.tree import Settings, frozen
 from semalign.data.readers import Reader, read_dataset
+from semalign.data.store import Storage
 from semalign.engine.evaluation import Evaluation
 from semalign.engine.pixels import DatasetPixels
 from semalign.engine.runtime import choose_device
 from semalign.engine.unseen import unseen_images
-from semalign.inference.checkpoint import read_checkpoint, restore_classifier
+from semalign.inference.checkpoint import position_of, read_checkpoint, restore_classifier
 from semalign.log import logger
 from semalign.runs.earlier_run import EarlierRun
 
@@ -28,7 +29,10 @@ class StoredModel:
         self.classifier = restore_classifier(self.checkpoint, self.run.folder.path).to(choose_device(cfg.USE_CUDA))
         preprocessing = replace(self.classifier.preprocessing, fit=cfg.INPUT.FIT, value_range=cfg.INPUT.VALUE_RANGE)
         dataset, evaluated_on = unseen_images(self.run, cfg, given, self.classifier.class_names, read)
-        self.pixels = DatasetPixels(dataset, preprocessing, cfg, self.classifier.weight.device, for_training=False)
+        storage = Storage(self.classifier.weight.device, cfg.DATASET.CACHE, cfg.DATALOADER.NUM_WORKERS)
+        self.pixels = DatasetPixels(
+            dataset, preprocessing, storage, skip_unreadable=cfg.DATASET.SKIP_UNREADABLE, for_training=False
+        )
         self.dataset = self.pixels.dataset
         batch_size = cfg.DATALOADER.TEST.BATCH_SIZE
         self.evaluation = Evaluation(self.classifier, self.pixels, cfg.TEST.SPLIT, batch_size, evaluated_on)
@@ -36,6 +40,6 @@ class StoredModel:
     def introduce(self) -> None:
         height, width = self.classifier.preprocessing.size
         logger.info(
-            f"Model: {self.run.folder.path}, epoch {self.checkpoint['epoch']}: "
+            f"Model: {self.run.folder.path}, {position_of(self.checkpoint)}: "
             f"{self.classifier.backbone.spec.name} at {height} x {width} px"
         )

@@ -1,8 +1,8 @@
-"""One run, in the stages that a host calls in order: `opened`, `run_epoch` and `save` for each epoch, `finish`."""
+"""One run, in the stages that a host calls in order: `opened`, `run_epoch` for each epoch, `finish`."""
 
-import itertools
 import math
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,26 +16,27 @@ from semalign.data.cache import training_range
 from semalign.data.dataset import Dataset
 from semalign.data.preprocessing import Preprocessing
 from semalign.data.request import DataRequest
+from semalign.data.store import Storage
 from semalign.engine import runtime
-from semalign.engine.batches import Batches
+from semalign.engine.backbones import first_weights
 from semalign.engine.choices import decided, own_choices
-from semalign.engine.configure import backbone_of, first_weights, setup_of
+from semalign.engine.configure import setup_of
 from semalign.engine.departures import departures
 from semalign.engine.evaluation import Evaluation
 from semalign.engine.margins import margin_offsets
-from semalign.engine.meter import EpochMeter
-from semalign.engine.optimization import Optimizers, learning_rate
+from semalign.engine.parts import loop_of, method_of
 from semalign.engine.pixels import DatasetPixels
 from semalign.engine.progress import Progress
 from semalign.engine.scores import Scores
+from semalign.engine.signals import stops_held_back
 from semalign.errors import SemAlignError, some
 from semalign.files import FORMATS, write_json
 from semalign.fingerprints import name_with_fingerprint
-from semalign.inference.checkpoint import read_checkpoint, write_checkpoint
+from semalign.inference.checkpoint import position_of, read_checkpoint, write_checkpoint
 from semalign.log import logger, transcript
-from semalign.methods import find_method
 from semalign.methods.lookup import title_of
 from semalign.models.classifier import Classifier
+from semalign.runs.ancestry import with_inherited
 from semalign.runs.earlier_run import EarlierRun
 from semalign.runs.folder import RunFolder, read_result
 from semalign.runs.identity import resolved
@@ -65,29 +66,23 @@ class Training:
         self.earlier = EarlierRun.behind(cfg.OUTPUT_DIR, cfg.RESUME)
         if self.earlier:
             dataset = self.earlier.find_images(dataset, DataRequest.from_config(cfg))
+        if cfg.MODEL.INIT_WEIGHTS:
+            dataset = with_inherited(dataset, cfg.MODEL.INIT_WEIGHTS, cfg.DATASET.ROOT)
         self._scored_on = scored_on(dataset, cfg.TEST.SPLIT)
         self.device = runtime.choose_device(cfg.USE_CUDA)
         cfg = frozen(resolved(flatten(cfg)))
         runtime.check_precision(self.device, cfg.TRAIN.PRECISION)
 
-        runtime.seed_globals(cfg.SEED)
-        self.method = find_method(cfg.TRAINER.NAME)(backbone_of(cfg), dataset.class_names, cfg).to(self.device)
+        self.method = method_of(cfg, dataset.class_names).to(self.device)
         self.title = title_of(self.method, cfg.TRAINER.NAME)
         self.method_files = setup_of(cfg).method_files()  # now, for a file may be edited while the run goes on
         if not self.earlier:
             self.method.check_start()
         self.method.backbone.accelerate(cfg.TRAIN.PRECISION, cfg.TRAIN.COMPILE)
-        self.optimizers = Optimizers(self.method, cfg)
-        self.method.backpropagate = self.optimizers.backpropagate
 
         self._read_images(cfg, dataset)
         runtime.prepare_device(self.device)
-        self.batches = Batches(self.dataset, self.pixels.train, self.cfg, self.device)
-        scheduled: int = len(self.batches) * cfg.OPTIM.MAX_EPOCH
-        self.total_steps = min(scheduled, cfg.TRAIN.MAX_STEPS or scheduled)
-        self.epochs = math.ceil(self.total_steps / len(self.batches))
-        self.history: list[dict[str, Any]] = []
-        self.step_seconds: list[float] = []
+        self.loop = loop_of(self.cfg, self.method, self.dataset, self.pixels.train)
         self._has_trained = False
         self._offsets: torch.Tensor | None = None
         self._introduce()
@@ -97,7 +92,8 @@ class Training:
         choices: Settings = {"INPUT.VALUE_RANGE": training_range(dataset, use_cache=bool(cfg.DATASET.CACHE))}
         cfg = decided(cfg, choices | ({"DATASET.LAYOUT": dataset.layout} if dataset.layout else {}))
         preprocessing = Preprocessing(cfg.INPUT.SIZE, cfg.INPUT.FIT, cfg.INPUT.VALUE_RANGE)
-        self.pixels = DatasetPixels(dataset, preprocessing, cfg, self.device)
+        storage = Storage(self.device, cfg.DATASET.CACHE, cfg.DATALOADER.NUM_WORKERS)
+        self.pixels = DatasetPixels(dataset, preprocessing, storage, skip_unreadable=cfg.DATASET.SKIP_UNREADABLE)
         self.pixels.train.keep_on_gpu()
         self.dataset = self.pixels.dataset
         own = own_choices(self.dataset, cfg.DATALOADER.TRAIN_X.BATCH_SIZE)
@@ -111,9 +107,9 @@ class Training:
 
     @property
     def classifier(self) -> Classifier:
-        images, readout = self.cfg.INPUT, self.method.head.readout()
-        model = Classifier(self.method.backbone, readout, self.dataset.class_names, images.FIT, images.VALUE_RANGE)
-        if self.cfg.DATALOADER.TRAIN_X.BALANCED and len(self.history) == self.epochs:
+        images, tested, names = self.cfg.INPUT, self.method.tested_model(), self.dataset.class_names
+        model = Classifier(tested.backbone, tested.head.readout(), names, images.FIT, images.VALUE_RANGE)
+        if self.cfg.DATALOADER.TRAIN_X.BALANCED and self.loop.is_finished:
             if self._offsets is None:
                 labeled, batch_size = self.dataset.split.labeled, self.cfg.DATALOADER.TEST.BATCH_SIZE
                 self._offsets = margin_offsets(model, self.pixels.train, labeled, batch_size).to(self.device)
@@ -138,49 +134,45 @@ class Training:
             elif checkpoint:
                 self._resume(checkpoint)
                 self.save()
-            self._progress = Progress(self.folder.path, self.epochs, self.total_steps, len(self.step_seconds))
+            self._progress = Progress(self.folder.path, self.loop.timeline, self.loop.step)
             stack.callback(self._progress.close)
             yield
 
-    def run_epoch(self, epoch: int) -> None:
-        runtime.seed_globals(runtime.stream_seed(self.cfg.SEED, epoch, "globals"))
+    def run_epoch(self) -> None:
+        """What is left of the epoch under way. It ends with a checkpoint."""
         self._has_trained = True
-        self.optimizers.set_epoch(epoch)
-        self.method.train()
-        self.method.before_epoch(self.batches.labeled_pass(epoch))
-        steps = min(len(self.batches), self.total_steps - epoch * len(self.batches))
-        meter = EpochMeter()
-        batches = itertools.islice(self.batches.of_epoch(epoch, self.method), steps)
-        for number, (batch, true_labels) in enumerate(batches, start=1):
-            meter.data_arrived()
-            self.method.backbone.begin_step()
-            step = self.method.step(batch)
-            loss = torch.stack(list(step.losses.values())).sum()
-            self.optimizers.minimize(loss)
-            meter.add(batch, step, loss, true_labels)
-            self._progress.advance()
-            is_reported = number % self.cfg.TRAIN.PRINT_FREQ == 0 or number == steps
-            if is_reported or self.device.type == "cpu":  # reading a GPU's results would stall it
-                meter.read()
-                self._require_finite(meter.is_finite, "loss")
-            if is_reported:
-                self._progress.report(epoch, steps, meter)
-        self.step_seconds += meter.step_seconds
-        rate = learning_rate(self.cfg.OPTIM, epoch)
-        self.history.append({"epoch": epoch + 1, **meter.summary(), "lr": rate, "seconds": sum(meter.step_seconds)})
+        finished = len(self.loop.history)
+        while len(self.loop.history) == finished:  # more than once if a signal's handler lets the run go on
+            self._run_until_stopped()
+
+    def _run_until_stopped(self) -> None:
+        epoch, may_pause = self.loop.epoch, self.method.resumes_within_epochs()
+        steps, seconds = len(self.loop.timeline.steps_of(epoch)), self.cfg.TRAIN.CHECKPOINT_SECONDS or math.inf
+        saved_at = time.monotonic()
+        with stops_held_back(enabled=may_pause) as stops:
+            for done in self.loop.rest_of_epoch():
+                self._progress.advance()
+                is_reported = done % self.cfg.TRAIN.PRINT_FREQ == 0 or done == steps
+                is_saved = may_pause and done < steps and (stops or time.monotonic() - saved_at >= seconds)
+                if is_reported or is_saved or self.device.type == "cpu":  # reading a GPU's results would stall it
+                    self.loop.meter.read()
+                    self._require_finite(self.loop.meter.is_finite, "loss")
+                if is_reported:
+                    self._progress.report(epoch, self.loop.meter)
+                if is_saved:
+                    self.save()
+                    if stops:
+                        return
+                    self.loop.meter.restart_clock()
+                    saved_at = time.monotonic()
+            self.save()
 
     def save(self) -> None:
-        epoch, every = len(self.history), self.cfg.TRAIN.CHECKPOINT_FREQ
-        classifier = self.classifier
-        self._require_finite(all(tensor.isfinite().all() for tensor in classifier.state_dict().values()), "model")
-        kept = [self.folder.checkpoint(epoch)] if every > 0 and epoch % every == 0 else []
-        state = {
-            "epoch": epoch,
-            "method": self.method.state_dict(),
-            "optimizers": self.optimizers.state_dict(),
-            "history": self.history,
-            "step_seconds": self.step_seconds,
-        }
+        state, classifier, every = self.loop.state_dict(), self.classifier, self.cfg.TRAIN.CHECKPOINT_FREQ
+        are_finite = [tensor.isfinite().all() for tensor in classifier.state_dict().values()]
+        self._require_finite(bool(torch.stack(are_finite).all()), "model")
+        is_kept = every > 0 and state["epoch"] % every == 0 and not state["epoch_so_far"]
+        kept = [self.folder.checkpoint(state["epoch"])] if is_kept else []
         write_checkpoint([*kept, self.folder.checkpoint()], classifier, state)
 
     def finish(self, show: Callable[[Scores], object]) -> None:
@@ -206,7 +198,7 @@ class Training:
             show(evaluation.scores)
         self._progress.plot("test", {key: figures[key] for key in ("accuracy", "val_accuracy")})
         is_format_1 = self.earlier is not None and self.earlier.is_format_1
-        images = describe_images(self.dataset, self.pixels.far_outside, is_format_1=is_format_1)
+        images = describe_images(self.dataset.unseen_at_the_start(), self.pixels.far_outside, is_format_1=is_format_1)
         result = (before or self._describe()) | images | figures | {"scored_on": self._scored_on}
         result["history"] = result.pop("history")  # the long part goes last
         write_json(self.folder.result, result)
@@ -220,9 +212,10 @@ class Training:
             "label": cfg.LABEL or self.title,
             "engine": self.engine,
             **describe_task(DataRequest.from_config(cfg), self.dataset),
-            "steps": len(self.step_seconds),
-            "seconds_per_step": statistics.median(self.step_seconds),
-            "backbone": cfg.MODEL.BACKBONE.NAME,
+            "seed": cfg.SEED,
+            "steps": self.loop.step,
+            "seconds_per_step": statistics.median(self.loop.step_seconds),
+            "backbone": self.method.backbone.spec.name,
             "weights": name_with_fingerprint(weights) if weights else "random",
             "method_files": self.method_files,
             "precision": cfg.TRAIN.PRECISION,
@@ -230,13 +223,13 @@ class Training:
             "departures": self.departures,
             "device": runtime.device_name(self.device),
             "versions": versions(),
-            "history": self.history,
+            "history": self.loop.history,
         }
         entries = {"text_encoder": None} | self.method.result_entries()  # every result has that key
         return described | {key: value for key, value in entries.items() if key not in described}
 
     def _introduce(self) -> None:
-        cfg, dataset, split = self.cfg, self.dataset, self.dataset.split
+        cfg, dataset, split, steps = self.cfg, self.dataset, self.dataset.split, self.loop.timeline.steps
         device, loader = runtime.device_name(self.device), cfg.DATALOADER.TRAIN_X
         target = ", ".join(dataset.targets) or ("the test images" if dataset.test else "no target")
         logger.info(
@@ -244,7 +237,7 @@ class Training:
             f"{len(dataset.class_names)} classes, seed {cfg.SEED}\n"
             f"Split: {len(split.labeled):,} labeled, {len(split.unlabeled):,} unlabeled "
             f"({split.origin}, {split.digest[:12]}); {len(dataset.val):,} held out\n"
-            f"Engine: {self.engine}, {cfg.TRAIN.PRECISION} on {device}; {self.total_steps:,} steps"
+            f"Engine: {self.engine}, {cfg.TRAIN.PRECISION} on {device}; {steps:,} steps"
         )
         if cfg.DATASET.PROTOCOL == "own":
             groups = "pool the sources" if loader.SAMPLER == "RandomSampler" else "have a group for each source"
@@ -253,8 +246,8 @@ class Training:
             logger.info("Deep images are scaled from {:g}, which is black, to {:g}.".format(*cfg.INPUT.VALUE_RANGE))
         if self.departures:
             logger.info(f"Not at the paper's settings: {some(self.departures, 12)}")
-        if self.total_steps < _FEW_STEPS and not cfg.TRAIN.MAX_STEPS:
-            logger.warning(f"{self.total_steps} steps are few. Raise OPTIM.MAX_EPOCH.")
+        if steps < _FEW_STEPS and not cfg.TRAIN.MAX_STEPS:
+            logger.warning(f"{steps} steps are few. Raise OPTIM.MAX_EPOCH.")
 
     def _read_other_checkpoint(self) -> dict[str, Any] | None:
         if not self.cfg.RESUME or RunFolder(self.cfg.RESUME).path.resolve() == self.folder.path.resolve():
@@ -265,10 +258,8 @@ class Training:
         return read_checkpoint(other.folder.path)
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
-        self.method.load_state_dict(checkpoint["method"])
-        self.optimizers.load_state_dict(checkpoint["optimizers"])
-        self.history, self.step_seconds = checkpoint["history"], checkpoint["step_seconds"]
-        logger.info(f"Resuming from epoch {checkpoint['epoch']}")
+        self.loop.load_state_dict(checkpoint)
+        logger.info(f"Resuming from {position_of(checkpoint)}")
 
     def _require_finite(self, is_finite: bool, what: str) -> None:
         if not is_finite:

@@ -38,7 +38,7 @@ def unseen_images(
     if is_same_task:
         with suppress(SemAlignError), only_from(logging.ERROR):
             dataset = run.find_images(read(cfg), request)
-            return dataset, reported_images(dataset, test_split)[1]
+            return dataset, reported_images(dataset.unseen_at_the_start(), test_split)[1]
 
     if request.name == FOLDER:
         dataset, name = _labeled_folder(run, request, test_split, given, class_names)

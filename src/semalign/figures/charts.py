@@ -23,9 +23,11 @@ _MOST_NAMED = 70  # classes, on an axis
 _MOST_NUMBERED = 12  # classes, with a number in each cell
 
 
-def curves(runs: Sequence[StoredRun]) -> Figure:
+def curves(runs: Sequence[StoredRun]) -> Figure | None:
     """Fig. 2."""
     known = [key for key in _CURVES if any(epoch[key] is not None for run in runs for epoch in run.history)]
+    if not known:  # no epoch has ended yet
+        return None
     figure, (axes,) = canvas(1, len(known), 3, 2.8)
     for key, panel in zip(known, axes, strict=True):
         for run in runs:

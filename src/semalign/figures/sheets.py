@@ -10,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from semalign.augment.views import draw_view
+from semalign.augment.views import View
 from semalign.data.cache import ImageFiles
 from semalign.data.dataset import Item
 from semalign.figures.canvas import canvas
@@ -31,8 +31,8 @@ def augmentations(run: StoredRun) -> Figure:
     images = torch.from_numpy(files[range(len(items))]).permute(0, 3, 1, 2)
     views = {
         "Original": images,
-        "Weak": draw_view(images, cfg.INPUT.TRANSFORMS, cfg.INPUT, rng),
-        "Strong": draw_view(images, run.method_settings["STRONG_TRANSFORMS"], cfg.INPUT, rng),
+        "Weak": View.from_node(cfg.INPUT.TRANSFORMS, cfg.INPUT).draw(images, rng),
+        "Strong": View.from_node(run.method_settings["STRONG_TRANSFORMS"], cfg.INPUT).draw(images, rng),
     }
     for method in shipped_methods().values():
         views |= {title: view(images) for title, view in method.page_views.items()}

@@ -30,18 +30,29 @@ def read_checkpoint(folder: Path, epoch: int | None = None) -> dict[str, Any]:
     if not path.is_file():
         path = RunFolder(folder).checkpoint()
     if not path.is_file():
-        raise SemAlignError(f"There is no checkpoint in {folder}. Name a run folder that has finished an epoch.")
+        raise SemAlignError(f"There is no checkpoint in {folder}. Name the folder of a run that has saved one.")
+    content = read_checkpoint_file(path)
+    at_its_end = [] if content.get("epoch_so_far") else [content["epoch"]]
+    if epoch not in (None, *at_its_end):
+        kept = {*map(str, at_its_end), *(file.stem.rpartition("-")[2] for file in folder.glob("checkpoint-*.pt"))}
+        has = f"epoch {some(sorted(kept), 20)}" if kept else position_of(content)
+        raise SemAlignError(f"{folder} has {has}, not {epoch}. TRAIN.CHECKPOINT_FREQ keeps more.")
+    return content
+
+
+def read_checkpoint_file(path: Path) -> dict[str, Any]:
     try:
         content = dict(load_archive(path))
     except Exception:  # a damaged archive can raise anything
         raise SemAlignError(f"{path} is damaged, or holds code, which is never loaded. Get a fresh copy.") from None
     check_format("checkpoint", content.get("format"), path)
-    if epoch not in (None, content["epoch"]):
-        kept = {str(content["epoch"]), *(file.stem.rpartition("-")[2] for file in folder.glob("checkpoint-*.pt"))}
-        raise SemAlignError(
-            f"{folder} has epoch {some(sorted(kept), 20)}, not {epoch}. TRAIN.CHECKPOINT_FREQ keeps more."
-        )
     return content
+
+
+def position_of(checkpoint: dict[str, Any]) -> str:
+    """In words: the finished epochs, and any steps of the next."""
+    steps = len((checkpoint.get("epoch_so_far") or {}).get("step_seconds", ()))
+    return f"epoch {checkpoint['epoch']}" + (f" and {steps:,} more steps" if steps else "")
 
 
 def restore_classifier(checkpoint: dict[str, Any], folder: Path) -> Classifier:

@@ -2,6 +2,7 @@
 
 from semalign.methods.base import Method
 from semalign.methods.lookup import all_methods, find_method
-from semalign.methods.step import Batch, PseudoLabels, Step
+from semalign.methods.step import Batch, PseudoLabels, RunSize, Step
+from semalign.methods.teacher import Teacher
 
-__all__ = ["Batch", "Method", "PseudoLabels", "Step", "all_methods", "find_method"]
+__all__ = ["Batch", "Method", "PseudoLabels", "RunSize", "Step", "Teacher", "all_methods", "find_method"]

@@ -13,7 +13,8 @@ from yacs.config import CfgNode
 from semalign.config.keys import optimizer_options
 from semalign.config.option import Option, under
 from semalign.losses import masked_cross_entropy
-from semalign.methods.step import Batch, PseudoLabels, Step
+from semalign.methods.step import Batch, PseudoLabels, RunSize, Step
+from semalign.methods.teacher import Model
 from semalign.models.backbone import Backbone
 from semalign.models.heads import Head, LinearHead, StochasticHead
 
@@ -34,6 +35,7 @@ class Method(nn.Module):
         **under("C_OPTIM", optimizer_options(0.01)),
     }
     uses_unlabeled: ClassVar[bool] = True
+    stores_epoch_state: ClassVar[bool] = True  # all that `before_epoch` sets is in a buffer; say so beside it
     views: tuple[str, ...] = ("weak", "strong")
     page_views: ClassVar[dict[str, Callable[[Tensor], Tensor]]] = {}  # its own augmentations, by title, for a page
     backpropagate: Callable[[Tensor], None] | None = None  # set by the run that trains it
@@ -54,6 +56,12 @@ class Method(nn.Module):
     @classmethod
     def settings_in(cls, cfg: CfgNode) -> CfgNode:
         return cfg.TRAINER[cls.dassl_name().upper()]
+
+    @classmethod
+    def resumes_within_epochs(cls) -> bool:
+        """A subclass with a `before_epoch` of its own does not inherit the promise that its state is stored."""
+        nearest = next(vars(each) for each in cls.__mro__ if {"before_epoch", "stores_epoch_state"} & vars(each).keys())
+        return nearest.get("stores_epoch_state", False)
 
     def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:
         super().__init__()
@@ -78,6 +86,9 @@ class Method(nn.Module):
     def check_start(self) -> None:
         """May refuse to start a new run, with a `SemAlignError`."""
 
+    def before_training(self, size: RunSize) -> None:
+        """May register buffers whose shape depends on the run. A checkpoint is loaded after this."""
+
     def before_epoch(self, labeled_batches: Iterable[Batch]) -> None:
         """May read one pass of the labeled images, as plain views."""
 
@@ -87,6 +98,13 @@ class Method(nn.Module):
 
     def step(self, batch: Batch) -> Step:
         raise NotImplementedError
+
+    def after_step(self, batch: Batch) -> None:
+        """May act once the optimisers have, without gradients."""
+
+    def tested_model(self) -> Model:
+        """What is scored, stored and exported: the method itself, or its teacher."""
+        return self
 
     def result_entries(self) -> dict[str, Any]:
         """What it adds to result.json, as JSON values."""

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from semalign.config.option import without
 from semalign.losses import masked_cross_entropy
 from semalign.methods.base import Method, another_group
-from semalign.methods.step import Batch, Step
+from semalign.methods.step import Batch, RunSize, Step
 
 _CONFORMITY_WEIGHT = 0.1
 _ALIGNMENT_WEIGHT = 0.5
@@ -20,11 +20,15 @@ _LARGEST_PASS = 2048  # images; upstream's single pass has 1,248 at most on the 
 
 class FBCSA(Method):
     options = without(Method.options, "CLASSIFIER")
-    prototypes: Tensor  # (groups, classes, width)
+    stores_epoch_state = True
+    prototypes: Tensor
 
     @property
     def title(self) -> str:
         return "FBC-SA"
+
+    def before_training(self, size: RunSize) -> None:
+        self.register_buffer("prototypes", torch.zeros(size.groups, self.num_classes, self.backbone.width))
 
     @torch.no_grad()
     def before_epoch(self, labeled_batches: Iterable[Batch]) -> None:

@@ -7,6 +7,13 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class RunSize:
+    images: int  # to train on, the labeled ones first; a batch's indices are below this
+    groups: int
+    steps: int
+
+
+@dataclass(frozen=True)
 class Batch:
     """Views are uint8, (groups, images, 3, height, width), with each group's labeled images first.
 
@@ -19,6 +26,8 @@ class Batch:
     weak: Tensor = field(default_factory=lambda: torch.empty(0))
     strong: Tensor = field(default_factory=lambda: torch.empty(0))
     plain: Tensor = field(default_factory=lambda: torch.empty(0))
+    indices: Tensor = field(default_factory=lambda: torch.empty(0))  # (groups, images): among all training images
+    step: int = 0  # the number of steps before this one
 
     def labeled(self, values: Tensor) -> Tensor:
         return values[:, : self.labels.shape[1]]

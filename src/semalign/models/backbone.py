@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Self
 
-import timm
 import torch
 from torch import Tensor, nn
-from yacs.config import CfgNode
 
 from semalign.data.preprocessing import Size
-from semalign.errors import SemAlignError, first_line, unknown
+from semalign.errors import SemAlignError, first_line
 from semalign.models.grouped_norm import GroupedBatchNorm, group_norms, in_groups
+from semalign.models.networks import blocks_above, create_network
+from semalign.models.towers import Architecture
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _GPU_COMPILE_MODE = "reduce-overhead"  # CUDA graphs: Python cannot launch kernels as fast as they end
@@ -25,26 +26,11 @@ class BackboneSpec:
     size: Size
     mean: Sequence[float]
     std: Sequence[float]
+    architecture: Architecture | None = None  # where timm does not know the name
 
-    @classmethod
-    def from_config(cls, cfg: CfgNode) -> "BackboneSpec":
-        normalized = "normalize" in cfg.INPUT.TRANSFORMS
-        mean, std = (cfg.INPUT.PIXEL_MEAN, cfg.INPUT.PIXEL_STD) if normalized else ((0, 0, 0), (1, 1, 1))
-        return cls(cfg.MODEL.BACKBONE.NAME, cfg.INPUT.SIZE, mean, std)
-
-
-def create_network(name: str, size: Size, *, pretrained: bool = False) -> nn.Module:
-    if not timm.is_model(name) or ":" in name:
-        raise unknown("backbone", name, timm.list_models())
-    try:
-        defaults = timm.get_pretrained_cfg(name)
-        sizing = {"img_size": tuple(size)} if defaults and defaults.fixed_input_size else {}
-        return timm.create_model(name, pretrained=pretrained, num_classes=0, **sizing)
-    except Exception as error:  # timm and the hub raise many kinds
-        raise SemAlignError(
-            f"Cannot get the backbone {name}: {first_line(error)}.\n"
-            "Check the name, or set MODEL.BACKBONE.WEIGHTS to a local copy of its weights."
-        ) from None
+    @property
+    def timm_name(self) -> str:
+        return self.architecture["model_name"] if self.architecture else self.name
 
 
 @contextmanager
@@ -68,7 +54,7 @@ class Backbone(nn.Module):
     def __init__(self, spec: BackboneSpec, network: nn.Module | None = None) -> None:
         super().__init__()
         self.spec = spec
-        self.network = network or create_network(spec.name, spec.size)
+        self.network = network or create_network(spec.name, spec.size, spec.architecture)
         self.register_buffer("mean", 255.0 * torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255.0 * torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         self.width = self._measure_width()
@@ -77,6 +63,30 @@ class Backbone(nn.Module):
         self._training_pass: Callable[[Backbone, Tensor], Tensor] = Backbone._pass_in_precision
         self._grouped_norms: list[GroupedBatchNorm] | None = None
         self._is_graphed = False
+        self._frozen: list[nn.Module] = []
+
+    def train_only_last(self, blocks: int) -> None:
+        """Freeze the others: all with 0, none with -1. They run as at test time, so their BatchNorm stays too."""
+        if blocks < 0:
+            return
+        above = blocks_above(self.network) if blocks else {}
+        for name, parameter in self.network.named_parameters():
+            if above.get(name, 0) >= blocks:
+                parameter.requires_grad_(False)
+        modules = {module: [each.requires_grad for each in module.parameters()] for module in self.network.modules()}
+        self._frozen = [module for module, are_trained in modules.items() if are_trained and not any(are_trained)]
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._frozen:
+            module.eval()
+        return self
+
+    def rate_shares(self, layer_decay: float) -> dict[nn.Parameter, float]:
+        """Each block learns `layer_decay` times as fast as the next."""
+        above = blocks_above(self.network) if layer_decay != 1 else {}
+        return {parameter: layer_decay ** above.get(name, 0) for name, parameter in self.network.named_parameters()}
 
     def accelerate(self, precision: str, compile: bool) -> None:
         """For training only: evaluation is always plain fp32, so that it can be repeated anywhere."""
@@ -114,7 +124,7 @@ class Backbone(nn.Module):
 
     def forward_repeatably(self, pixels: Tensor) -> tuple[Tensor, Callable[[], None]]:
         """The features, and a function that moves BatchNorm's running statistics as the same pass would again."""
-        norms = [module for module in self.modules() if isinstance(module, nn.BatchNorm2d)]
+        norms = [module for module in self.modules() if isinstance(module, nn.BatchNorm2d) and module.training]
         # Through .data, as BatchNorm's own update is: autograd holds these tensors but never reads them.
         running = [
             (statistic.data, 1 - (norm.momentum or 0))

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from semalign.data.depth import Range
 from semalign.data.preprocessing import Fit, Preprocessing
 from semalign.models.backbone import Backbone, BackboneSpec
-from semalign.models.heads import Readout
+from semalign.models.heads import Head, Readout
 
 
 class Classifier(nn.Module):
@@ -44,10 +44,16 @@ class Classifier(nn.Module):
     def logits_of(self, features: Tensor) -> Tensor:
         return F.linear(F.normalize(features, dim=1) if self.unit_features else features, self.weight, self.bias)
 
+    def pass_on_classes(self, head: Head, class_names: Sequence[str]) -> int:
+        """Start a new head's rows from those of the classes with the same names. Returns how many it took."""
+        rows = {row: self.class_names.index(name) for row, name in enumerate(class_names) if name in self.class_names}
+        known = Readout(self.weight[list(rows.values())], self.bias[list(rows.values())], self.unit_features)
+        return len(rows) if head.start_from(known, list(rows)) else 0
+
     def description(self) -> dict[str, Any]:
         """Plain values that, with the state dict, rebuild this model."""
         return {
-            "backbone": asdict(self.backbone.spec),
+            "backbone": {key: value for key, value in asdict(self.backbone.spec).items() if value is not None},
             "classes": self.class_names,
             "unit_features": self.unit_features,
             "preprocessing": {"fit": self.preprocessing.fit, "value_range": list(self.preprocessing.value_range)},

@@ -24,6 +24,17 @@ class Head(nn.Module):
     def readout(self) -> Readout:
         return Readout(self.weight)
 
+    @torch.no_grad()
+    def start_from(self, known: Readout, rows: list[int]) -> bool:
+        """Set these rows, unless the readout is a cosine head's and this is none: its scale would be far off."""
+        own = self.readout()
+        if known.unit_features and not own.unit_features:
+            return False
+        self.weight[rows] = F.normalize(known.weight, dim=1) if own.unit_features else known.weight
+        if own.bias is not None and known.bias is not None:
+            own.bias[rows] = known.bias
+        return True
+
 
 class LinearHead(nn.Linear, Head):
     def readout(self) -> Readout:

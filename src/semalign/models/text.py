@@ -107,11 +107,16 @@ def _encode_with_transformers(name: str, prompts: Sequence[Sequence[str]]) -> li
     model = kind.from_pretrained(name, trust_remote_code=False).float().eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     longest = min(tokenizer.model_max_length, getattr(config, "text_config", config).max_position_embeddings)
+    # SigLIP reads the last position, and was trained with its padding in view.
+    is_siglip = config.model_type.startswith("siglip")
+    padding = "max_length" if is_siglip else "longest"
     encoded = []
     for texts in prompts:
-        tokens = tokenizer(list(texts), padding=True, truncation=True, max_length=longest, return_tensors="pt")
-        ids, mask = tokens["input_ids"], tokens["attention_mask"]
-        if config.model_type.startswith("clip"):
+        tokens = tokenizer(list(texts), padding=padding, truncation=True, max_length=longest, return_tensors="pt")
+        ids, mask = tokens["input_ids"], tokens.get("attention_mask")
+        if is_siglip:
+            rows = getattr(model, "text_model", model)(ids).pooler_output
+        elif config.model_type.startswith("clip"):
             rows = model.text_projection(model.text_model(ids, mask).pooler_output)
         else:  # a sentence encoder: the mean over its tokens
             rows = (model(ids, mask).last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)

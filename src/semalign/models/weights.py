@@ -1,6 +1,5 @@
-"""The backbone's first weights, from where MODEL.BACKBONE.WEIGHTS says and nowhere else."""
+"""The backbone's first weights, from where the settings say and nowhere else."""
 
-import re
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -8,31 +7,40 @@ from typing import Any
 
 import timm
 import torch
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from semalign.errors import SemAlignError, first_line, some
-from semalign.log import logger
-from semalign.models.backbone import Backbone, BackboneSpec, create_network
+from semalign.models.backbone import Backbone, BackboneSpec
+from semalign.models.hub import WEIGHT_FILES, is_local, model_file
+from semalign.models.networks import create_network
+from semalign.models.towers import in_timms_terms
 
 
 def build_backbone(spec: BackboneSpec, weights: str | None) -> Backbone:
     """`weights` is a timm name, a Hugging Face id, a folder or a file. With None they are random."""
-    if weights is None:
-        network = create_network(spec.name, spec.size)
-    elif timm.is_model(timm_name := weights.removeprefix("timm/")) and not Path(weights).exists():
+    if weights and timm.is_model(timm_name := weights.removeprefix("timm/")) and not Path(weights).exists():
         if timm_name.partition(".")[0] != spec.name.partition(".")[0]:
             raise SemAlignError(f"The weights {weights} are not for {spec.name}. Add --backbone {timm_name}.")
         try:
-            network = create_network(timm_name, spec.size, pretrained=True)
+            return Backbone(spec, create_network(timm_name, spec.size, pretrained=True))
         except SemAlignError:
             refuse_damaged_download(_hub_id(timm_name))
             raise
-    else:
-        network = create_network(spec.name, spec.size)
+    network = create_network(spec.name, spec.size, spec.architecture)
+    if weights:
         _load(network, _read(weights), f"The weights {weights} do not fit {spec.name}")
-    logger.info(f"Backbone: {spec.name}, weights: {weights or 'random'}")
+    return Backbone(spec, network)
+
+
+def rebuild_backbone(spec: BackboneSpec, trained: Backbone) -> Backbone:
+    """With a trained one's weights, which may have been for another size."""
+    old: Any = trained.network  # timm's interface has no type
+    if tuple(spec.size) != tuple(trained.spec.size) and hasattr(old, "set_input_size"):
+        old.set_input_size(tuple(spec.size))
+    network = create_network(spec.name, spec.size, spec.architecture)
+    _load(network, old.state_dict(), f"The weights are for INPUT.SIZE {trained.spec.size}")
     return Backbone(spec, network)
 
 
@@ -47,7 +55,7 @@ def load_archive(path: Path) -> Any:
 
 def refuse_damaged_download(model: str) -> None:
     """After a failure to load a hub model: say so if the cause is its copy in the cache, and not the network."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
+    for name in WEIGHT_FILES:
         with suppress(ValueError):  # no hub id
             if isinstance(file := try_to_load_from_cache(model, name), str):
                 try:
@@ -76,38 +84,26 @@ def _hub_id(timm_name: str) -> str:
 
 
 def _read(weights: str) -> dict[str, Tensor]:
-    path = Path(weights).expanduser()
-    if path.exists():
-        return read_tensors(path / "model.safetensors" if path.is_dir() else path)
-    try:
-        return load_file(hf_hub_download(weights, "model.safetensors"))
-    except Exception as error:  # the hub's errors differ between its versions
-        refuse_damaged_download(weights)
+    if is_local(weights) and not Path(weights).expanduser().is_dir():
+        return read_tensors(Path(weights).expanduser())
+    file = next(filter(None, (model_file(weights, name) for name in WEIGHT_FILES)), None)
+    if file is None:
         raise SemAlignError(
-            f"The weights {weights} are no local file, and Hugging Face did not give them ({type(error).__name__}).\n"
+            f"The weights {weights} are no local model, and Hugging Face did not give them.\n"
             "Check the name and the network, or set MODEL.BACKBONE.WEIGHTS to a local copy."
-        ) from None
-
-
-def _timm_key(key: str) -> str:
-    """transformers' name for a ResNet tensor, as timm and torchvision have it."""
-    key = key.removeprefix("module.").removeprefix("resnet.")
-    kinds = {"convolution": "conv", "normalization": "bn"}
-    key = re.sub(r"^embedder\.embedder\.(convolution|normalization)", lambda m: f"{kinds[m[1]]}1", key)
-    key = re.sub(r"^encoder\.stages\.(\d)\.layers", lambda m: f"layer{int(m[1]) + 1}", key)
-    key = re.sub(r"\.layer\.(\d)\.(convolution|normalization)", lambda m: f".{kinds[m[2]]}{int(m[1]) + 1}", key)
-    return key.replace("shortcut.convolution", "downsample.0").replace("shortcut.normalization", "downsample.1")
+        )
+    try:
+        return read_tensors(file)
+    except SemAlignError:
+        refuse_damaged_download(weights)
+        raise
 
 
 def _load(network: nn.Module, tensors: dict[str, Tensor], misfit: str) -> None:
-    cure = "Check --backbone and MODEL.BACKBONE.WEIGHTS."
+    cure = "Check --backbone and its weights."
     try:
-        missing, extra = network.load_state_dict(
-            {_timm_key(key): value for key, value in tensors.items()}, strict=False
-        )
-    except RuntimeError as error:
+        missing, extra = network.load_state_dict(in_timms_terms(tensors, network), strict=False)
+    except (RuntimeError, KeyError, AttributeError) as error:  # another network's tensors fail in many ways
         raise SemAlignError(f"{misfit}: {first_line(error).rstrip(':')}. {cure}") from None
-    # A ResNet-34 holds every tensor of a ResNet-18, so spare ones are a misfit too.
-    extra = [key for key in extra if not key.startswith(("fc.", "classifier.", "head."))]
-    if missing or extra:
+    if missing or extra:  # a ResNet-34 holds every tensor of a ResNet-18, so spare ones are a misfit too
         raise SemAlignError(f"{misfit}: {some(missing + extra, 2)} have no partner. {cure}")

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from semalign.config.keys import SHARED_OPTIONS
 from semalign.config.layers import last_given
 from semalign.config.tree import Settings
 from semalign.data.dataset import Dataset
@@ -38,7 +40,8 @@ class EarlierRun:
 
     def settings(self, root: str = "") -> Settings:
         """Those of its config.yaml. With the root that its images have now, the files among them move along."""
-        settings = self.implied | self.folder.read_settings()
+        defaults = {key: option.default for key, option in SHARED_OPTIONS.items()}  # of the keys that are newer
+        settings = defaults | self.implied | self.folder.read_settings()
         if not root:
             return settings
         before = settings["DATASET.ROOT"] + os.sep
@@ -63,6 +66,8 @@ class EarlierRun:
         """The dataset as the run had it. Refused, by name, if what it trained on has changed."""
         if (sources := self.identity["DATASET.SOURCE_DOMAINS"]) != dataset.sources:
             raise self._refusal(f"other settings: DATASET.SOURCE_DOMAINS was {sources}, now {dataset.sources}")
+        if self.identity.get("MODEL.INIT_WEIGHTS") and self.folder.manifest.exists():
+            dataset = replace(dataset, inherited=self.manifest.inherited)
         if self.is_format_1:
             dataset, changes = self._find_by_name(dataset, request)
         elif training_digest(dataset) == self.identity[TRAINING_IMAGES]:
@@ -92,7 +97,7 @@ class EarlierRun:
     def trained_pictures(self, dataset: Dataset, root: str) -> tuple[set[str], int]:
         """The digests of the training images, and how many images cannot be known any more."""
         if not self.is_format_1:
-            return self.manifest.trained_pictures, 0
+            return self.manifest.trained_pictures | self.manifest.inherited, 0
         then = self._image_dir_then(dataset, root)
         # Under another root, a file of the same name is the same image only if the old root has gone.
         digests = file_digests(then if then.is_dir() else dataset.image_dir, format1.trained_paths(self.folder.split))

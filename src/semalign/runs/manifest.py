@@ -28,7 +28,8 @@ def write_manifest(path: Path, dataset: Dataset) -> None:
     copies = dataset.copies.of_target + dataset.copies.of_held_out
     parts = (dataset.split.labeled, dataset.split.unlabeled, dataset.val, copies, dataset.skipped)
     rows = {use: [(*i, dataset.digests[i.path]) for i in part] for use, part in zip(_USES, parts, strict=True)}
-    write_json(path, {"format": FORMATS["run folder"], "classes": dataset.class_names} | rows, indent=None)
+    content = {"format": FORMATS["run folder"], "classes": dataset.class_names, "inherited": sorted(dataset.inherited)}
+    write_json(path, content | rows, indent=None)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Manifest:
     copies: list[Item]
     skipped: list[Item]
     digests: dict[str, str]
+    inherited: frozenset[str]
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -47,7 +49,7 @@ class Manifest:
         check_format("run folder", content.get("format"), path)
         items = {use: [Item(*row[:3]) for row in content[use]] for use in _USES}
         digests = {row[0]: row[3] for use in _USES for row in content[use]}
-        return cls(content["classes"], digests=digests, **items)
+        return cls(content["classes"], digests=digests, inherited=frozenset(content.get("inherited", ())), **items)
 
     @property
     def trained_pictures(self) -> set[str]:

@@ -16,7 +16,7 @@ def describe_task(request: DataRequest, dataset: Dataset) -> dict[str, Any]:
         "targets": dataset.targets,
         "num_labeled": request.num_labeled if request.num_labeled >= 0 else len(split.labeled),
         "all_labels": request.num_labeled < 0 and not dataset.is_benchmark,
-        "seed": request.seed,
+        "split_seed": request.seed,
         "classes": dataset.class_names,
         "split": {
             "sha256": split.digest,

@@ -20,5 +20,6 @@ def reported_images(dataset: Dataset, test_split: str) -> tuple[list[Item], str]
 
 def scored_on(dataset: Dataset, test_split: str) -> dict[str, Any]:
     """All that a finished model's scores depend on. A result stands for as long as this does."""
+    dataset = dataset.unseen_at_the_start()
     parts = [sorted((dataset.digests[item.path], item.label) for item in part) for part in (dataset.test, dataset.val)]
     return {"images": len(reported_images(dataset, test_split)[0]), "sha256": digest_of([parts, dataset.content])}

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from semalign.augment.colour import grey
-from semalign.augment.subsets import apply_where, beside
+from semalign.augment.subsets import apply_where, on_device_of
 from semalign.data.preprocessing import Size
 
 _OUTLINE_CONTRAST = 40  # grey levels for one standard deviation
@@ -80,7 +80,7 @@ class Restyle(nn.Module):
 
     def _remember(self, images: Tensor) -> None:
         images = images[-len(self.bank) :]
-        self.bank[beside(images, (self.seen + np.arange(len(images))) % len(self.bank))] = images
+        self.bank[on_device_of(images, (self.seen + np.arange(len(images))) % len(self.bank))] = images
         self.seen += len(images)
 
     def get_extra_state(self) -> int:

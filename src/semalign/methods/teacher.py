@@ -1,0 +1,55 @@
+"""A running average of a method's model (Tarvainen and Valpola, 2017)."""
+
+import copy
+from collections.abc import Iterable
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from semalign.models.backbone import Backbone
+from semalign.models.heads import Head
+
+
+class Model(Protocol):
+    """A method, or a teacher."""
+
+    backbone: Backbone
+    head: Head
+
+
+class Teacher(nn.Module):
+    """It is never trained, and always runs as at test time. BatchNorm's statistics are averaged with the weights."""
+
+    def __init__(self, student: Model, decay: float) -> None:
+        super().__init__()
+        self.backbone, self.head = copy.deepcopy(student.backbone), copy.deepcopy(student.head)
+        self.decay, self.updates = decay, 0
+        self.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    @torch.no_grad()
+    def forward(self, view: Iterable[Tensor]) -> Tensor:
+        """Logits, (groups, images, classes)."""
+        return self.head(self.backbone.forward_groups(view))
+
+    @torch.no_grad()
+    def update(self, student: Model) -> None:
+        """Each update counts `decay` times as much as the next. The untrained model does not count at all."""
+        self.updates += 1
+        share = (1 - self.decay) / (1 - self.decay**self.updates) if self.decay < 1 else 1 / self.updates
+        get_ema_multi_avg_fn(1 - share)(_averaged(self), _averaged(student), None)
+
+    def get_extra_state(self) -> int:
+        return self.updates
+
+    def set_extra_state(self, state: int) -> None:
+        self.updates = state
+
+
+def _averaged(model: Model) -> list[Tensor]:
+    parts = (model.backbone, model.head)
+    return [each for part in parts for each in (*part.parameters(), *part.buffers()) if each.is_floating_point()]
