@@ -17,7 +17,7 @@ EXTRAS["test"] = [
         "pytest-xdist",
         "ruff",
         "mypy",
-        "import-linter>=2.7",
+        "import-linter>=2.18",
         "setuptools>=70.1",
         "types-PyYAML",
         "types-tabulate",
