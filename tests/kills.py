@@ -17,20 +17,30 @@ from pathlib import Path
 import torch
 from support import HAS_DASSL, TRAINERS, make_folder, run, same_weights, train_arguments
 
+from semalign.inference.checkpoint import read_checkpoint
 from semalign.models.adain import AdaIN
 
-MOMENTS = {"at random": None, "in a save": "run/.checkpoint.pt.partial", "in a cache build": "cache/*/.*.u8.partial"}
+# The file that must be there when the signal comes.
+MOMENTS = {
+    "within an epoch": "run/checkpoint.pt",
+    "at random": None,
+    "in a save": "run/.checkpoint.pt.partial",
+    "in a cache build": "cache/*/.*.u8.partial",
+    "by SIGTERM, within an epoch": "run/checkpoint.pt",
+}
 
 
-def train(images, folder, trainer, engine):
+def train(images, folder, trainer, engine, saves_every_step):
+    changes = {
+        "TRAINER.NAME": trainer,
+        "OPTIM.MAX_EPOCH": 4,
+        "TRAIN.CHECKPOINT_SECONDS": 1e-9 if saves_every_step else 0,
+    }
     os.environ["SEMALIGN_CACHE"] = str(folder / "cache")
     torch.set_num_threads(1)
     with (folder / "console.txt").open("a") as sys.stdout:
         sys.stderr = sys.stdout
-        run(
-            "train",
-            *train_arguments(images, folder / "run", {"TRAINER.NAME": trainer, "OPTIM.MAX_EPOCH": 4}, engine=engine),
-        )
+        run("train", *train_arguments(images, folder / "run", changes, engine=engine))
 
 
 class Trials:
@@ -47,10 +57,10 @@ class Trials:
             ["semalign.api", "torch._dynamo", *["semalign.trainers.launch"] * HAS_DASSL]
         )
 
-    def start(self, *case, folder=None):
+    def start(self, *case, folder=None, saves_every_step=False):
         folder = folder or self.scratch / str(next(self.numbers))
         folder.mkdir(exist_ok=True)
-        process = self.context.Process(target=train, args=(self.images, folder, *case))
+        process = self.context.Process(target=train, args=(self.images, folder, *case, saves_every_step))
         process.start()
         return process, folder
 
@@ -65,13 +75,14 @@ class Trials:
         """The folder of a run that was killed at that moment. A try that misses it is repeated."""
         pattern, seconds = MOMENTS[moment], self.unbroken[case][1]
         for _ in range(100):
-            process, folder = self.start(*case)
+            process, folder = self.start(*case, saves_every_step=moment in ("within an epoch", "in a save"))
             time.sleep(0 if moment == "in a cache build" else self.rng.uniform(0, seconds))
             while pattern and process.is_alive() and not any(folder.glob(pattern)):
                 time.sleep(0.0002)
-            process.kill()
+            process.terminate() if "SIGTERM" in moment else process.kill()
             process.join()
-            if process.exitcode < 0 and (not pattern or any(folder.glob(pattern))):
+            has_landed = process.exitcode < 0 and (not pattern or any(folder.glob(pattern)))
+            if has_landed and ("within" not in moment or read_checkpoint(folder / "run")["epoch_so_far"]):
                 return folder
         raise AssertionError(f"No kill landed {moment}")
 
@@ -79,6 +90,7 @@ class Trials:
         if case not in self.unbroken:
             self.unbroken[case] = self.complete(*case)
         folder, _ = self.complete(*case, folder=self.kill(moment, *case))
+        assert "within" not in moment or "more steps" in (folder / "run/log.txt").read_text()
         return same_weights(folder / "run", self.unbroken[case][0] / "run") and (folder / "run/result.json").exists()
 
 

@@ -174,8 +174,12 @@ def signal_in_step(step, number=signal.SIGINT):
             signal.raise_signal(number)
         set_rates(self, at, timeline)
 
-    with mock.patch.object(Optimizers, "set_rates", signal_first):
-        yield
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    try:
+        with mock.patch.object(Optimizers, "set_rates", signal_first):
+            yield
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def evaluate(run_folder, *arguments, engine="builtin"):
@@ -196,8 +200,9 @@ def refusal(action, *arguments, **options):
     return str(caught.value)
 
 
-def same_weights(first, second):
+def same_weights(first, second, but=()):
     a, b = (read_checkpoint(folder)["method"] for folder in (first, second))
+    a, b = ({key: value for key, value in each.items() if key not in but} for each in (a, b))
     return a.keys() == b.keys() and all(torch.equal(torch.as_tensor(a[key]), torch.as_tensor(b[key])) for key in a)
 
 

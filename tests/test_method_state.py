@@ -4,13 +4,14 @@ import copy
 
 import pytest
 import torch
-from support import ENGINES, config, read, same_weights, signal_in_step, train
+from support import ENGINES, REPOSITORY, config, read, same_weights, signal_in_step, train
 
 import semalign
 from semalign.engine.backbones import backbone_of
+from semalign.engine.meter import EpochMeter
 from semalign.engine.training import Training
 from semalign.inference.checkpoint import read_checkpoint
-from semalign.methods import Teacher, find_method
+from semalign.methods import Batch, PseudoLabels, Step, Teacher, find_method
 
 METHODS = """
 import random
@@ -68,6 +69,36 @@ def test_state_resumes_exactly(images, methods, tmp_path, name, resumes_at, engi
     assert read_checkpoint(tmp_path / "broken")["step"] == resumes_at
     train(images, tmp_path / "broken", changes, engine=engine)
     assert same_weights(tmp_path / "whole", tmp_path / "broken")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_example_of_freematch_learns_and_resumes(images, tmp_path, engine):
+    changes = {"TRAINER.NAME": f"{REPOSITORY}/examples/free_match.py:FreeMatch", "OPTIM.MAX_EPOCH": 12}
+    changes |= {"TRAINER.FREEMATCH.MOMENTUM": 0.9, "TRAINER.FREEMATCH.DECAY": 0.8}
+    result = train(images, tmp_path / "whole", changes)
+    first, *_, last = result["history"]
+    assert 1 / 3 < first["global_threshold"] < last["global_threshold"]
+    assert (result["accuracy"], min(epoch["keep_rate"] for epoch in result["history"]) < 100) == (100, True)
+    with signal_in_step(7), pytest.raises(KeyboardInterrupt):
+        train(images, tmp_path / "broken", changes, engine=engine)
+    train(images, tmp_path / "broken", changes, engine=engine)
+    assert same_weights(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_pseudo_labels_take_a_threshold_for_each_class_and_can_be_divided():
+    pseudo = PseudoLabels(torch.tensor([[[0.7, 0.3], [0.7, 0.3], [0.2, 0.8]]]).log(), torch.tensor([0.6, 0.9]))
+    part = Batch(labels=torch.zeros(1, 1), scale=1).unlabeled(pseudo)
+    assert (pseudo.mask.tolist(), part.mask.tolist()) == ([[True, True, False]], [[True, False]])
+    assert (part.labels.tolist(), part.probabilities.shape) == ([[0, 1]], (1, 2, 2))
+
+
+def test_a_statistic_counts_as_it_was_in_its_step():
+    meter, running = EpochMeter(), torch.tensor(0.0)
+    for _ in range(3):
+        meter.add(None, Step({"loss": torch.tensor(1.0)}, None, {"running": running}), torch.tensor(1.0), None)
+        running += 1
+    meter.read()
+    assert meter.summary()["running"] == 1
 
 
 def test_the_teacher_is_what_is_stored(images, methods, tmp_path):

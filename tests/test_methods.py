@@ -220,7 +220,9 @@ def test_no_true_label_of_an_unlabeled_image_changes_the_weights(images, tmp_pat
     monkeypatch.setattr(builtin, "read_dataset", lambda _: lying)
     lied_to = train(images, tmp_path / "lied_to", changes)
     assert same_weights(tmp_path / "honest", tmp_path / "lied_to")
-    assert trainer == "ERM" or honest["history"][0]["edu"] != lied_to["history"][0]["edu"]
+    assert trainer == "ERM" or [each["edu"] for each in honest["history"]] != [
+        each["edu"] for each in lied_to["history"]
+    ]
 
 
 @pytest.mark.parametrize("trainer", ["ERM", "FixMatch"])

@@ -30,6 +30,7 @@ import semalign
 from semalign.models.networks import create_network
 
 RELEASE = "fa93166"
+UNSTORED = ["prototypes"]  # by the release's FBC-SA
 BASE = OWN | {"OPTIM.MAX_EPOCH": 2}
 WEIGHTS = {"MODEL.BACKBONE.PRETRAINED": True, "MODEL.BACKBONE.WEIGHTS": "weights.pt"}
 ON_D = {"DATASET.TARGET_DOMAINS": "d"}
@@ -150,7 +151,7 @@ def test_the_same_command_resumes_to_the_releases_weights(here, name, said):
     split = (here / "broken" / name / "split.json").read_text()
     run("train", *command(name, "broken"))
     assert "Resuming from epoch 1" in said()
-    assert same_weights(here / "broken" / name, here / "finished" / name)
+    assert same_weights(here / "broken" / name, here / "finished" / name, but=UNSTORED)
     assert (here / "broken" / name / "split.json").read_text() == split
     ours, theirs = (result(here / folder / name) for folder in ("broken", "finished"))
     theirs["departures"].pop("DATASET.TABLE", None)
@@ -242,7 +243,7 @@ def test_its_fbcsa_as_a_users_file_trains_as_ours_does(images, tmp_path, engine)
     train(images, tmp_path / "ours", official | {"TRAINER.NAME": "FBCSA"}, engine=engine)
     assert (trained["label"], trained["departures"]["TRAINER.FBCSA.CONF_THRE"]) == ("FBC-SA (fbcsa.py)", 0.34)
     assert trained["history"][0]["loss_conformity"] > 0
-    assert same_weights(tmp_path / "users", tmp_path / "ours")
+    assert same_weights(tmp_path / "users", tmp_path / "ours", but=UNSTORED)
     assert "It takes: 'normal'" in refusal(
         train, images, tmp_path / "no", users | {"TRAINER.FBASA.CLASSIFIER": "stochastic"}
     )

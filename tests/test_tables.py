@@ -146,9 +146,20 @@ def test_the_cures_of_a_doubtful_table(with_table):
     assert with_table(two, {"DATASET.COLUMNS": "[path,category]"}).class_names == ["big", "small"]
 
 
-def test_a_column_of_parts(with_table):
-    dataset = with_table(with_column("split", "train", "train", "train", "test"))
+@pytest.mark.parametrize(
+    ("header", "named"),
+    [("split", "[]"), ("split", "[path,label]"), ("set", "[path,label,domain]"), ("fold", "[path,label,none,fold]")],
+)
+def test_a_column_of_parts(with_table, header, named):
+    dataset = with_table(with_column(header, "train", "train", "train", "test"), {"DATASET.COLUMNS": named})
     assert (paths(dataset.test), len(dataset.train)) == ({"b/dog/0.png"}, 3)
+
+
+@pytest.mark.parametrize("named", ["[path,label,domain,none]", "[path,label,split]"])
+def test_a_column_of_parts_is_passed_over_only_on_request(with_table, named):
+    table = with_column("split", "train", "train", "train", "test")
+    assert len(with_table(table, {"DATASET.COLUMNS": named}).train) == 4
+    assert "must name the columns" in refusal(with_table, table, {"DATASET.COLUMNS": "[path,label,domain,slpit]"})
 
 
 @pytest.mark.parametrize("found", [0, 2])

@@ -52,6 +52,22 @@ def test_clip_gives_the_normalised_mean_of_its_raw_projected_outputs(tiny_clip):
     assert torch.allclose(text.class_embeddings(str(folder), PROMPTS), F.normalize(expected), atol=1e-6)
 
 
+def test_siglip_gives_the_text_that_it_compares_with_images(tiny_clip, tmp_path):
+    """Its prompts are padded to its full length, and the padding is not masked."""
+    from transformers import SiglipConfig, SiglipModel
+
+    tokenizer = tiny_clip[2]
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    model = SiglipModel(SiglipConfig(text_config=small, vision_config=small | {"image_size": 32})).eval()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    ids = tokenizer(["a dog.", "a horse."], padding="max_length", max_length=64, return_tensors="pt")["input_ids"]
+    expected = model(input_ids=ids, pixel_values=torch.zeros(1, 3, 32, 32)).text_embeds
+    ours = text.class_embeddings(str(tmp_path), {"dog": ["a dog."], "horse": ["a horse."]})
+    assert torch.allclose(ours, expected, atol=1e-6)
+
+
 def test_text_is_encoded_once_and_a_cold_cache_changes_no_result(tiny_clip, images, tmp_path, said):
     changes = {"TRAINER.SEMALIGN.PROTOTYPES": "text", "TRAINER.SEMALIGN.TEXT_ENCODER": tiny_clip[0]}
     cold, warm = (train(images, tmp_path / name, changes) for name in ("cold", "warm"))

@@ -49,7 +49,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if sys.platform == "win32":
         raise SemAlignError("The benchmark needs a POSIX system, such as WSL.")
 
-    targets = args.target_domains or ["art_painting"] * args.dataset_config_file.endswith("ssdg_pacs.yaml")
+    targets = args.target_domains
+    if not targets and args.dataset_config_file.endswith("ssdg_pacs.yaml"):
+        targets = ["art_painting"]
     train = [sys.executable, "-m", "semalign.tools", "train", "--root", args.root, "--engine", args.engine]
     train += ["--dataset-config-file", args.dataset_config_file, *(["--target-domains", *targets] if targets else [])]
     settings = {"TRAIN.PRINT_FREQ": str(args.warmup), "TEST.NO_TEST": "True"} | pairs

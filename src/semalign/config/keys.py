@@ -71,7 +71,9 @@ _DATASET = {
         is_location=True,
         under_root=True,
     ),
-    "COLUMNS": Option((), "its columns of path, label and domain; empty seeks the usual names", changes_result=False),
+    "COLUMNS": Option(
+        (), "its columns of path, label, domain and part; empty seeks the usual names", changes_result=False
+    ),
     "LITERAL_LABELS": Option(False, "SSDGFolder: labels such as `-1` and `none` are classes", changes_result=False),
     "SEPARATE_COPIES": Option(False, "SSDGFolder: equal files have one label, and one side of every score"),
     "VAL_PERCENT": Option(0.1, "SSDGFolder: share of each source class held out", minimum=0, maximum=0.9),

@@ -42,9 +42,9 @@ def check_lists(settings: Settings, strong: Sequence[str] | None) -> None:
         raise SemAlignError(
             f"INPUT.VALUE_RANGE must be the values of black and of white, as in (0,4095), not {limits}."
         )
-    if len(settings["DATASET.COLUMNS"]) not in (0, 2, 3):
+    if len(settings["DATASET.COLUMNS"]) not in (0, 2, 3, 4):
         raise SemAlignError(
-            "DATASET.COLUMNS names the columns of the path, the label and, if there is one, the domain."
+            "DATASET.COLUMNS names the columns of the path and the label, and then any of the domain and the part."
         )
     weak = settings["INPUT.TRANSFORMS"]
     for name in [*weak, *(strong or ())]:

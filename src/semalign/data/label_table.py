@@ -25,6 +25,7 @@ _ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
 _HEADER_WITHIN = 50  # rows
 _DECIMAL = re.compile(r"-?\d{1,15}([.,]\d+|([.,]\d+)?[eE][+-]\d\d)")
 _ROLES = ("path", "label", "domain")
+NO_COLUMN = "none"
 # Without spaces and case. A later line counts only where no column has a name of an earlier one.
 _HEADERS = {
     "path": [
@@ -49,7 +50,7 @@ _HEADERS = {
 
 
 def read_label_table(path: Path, column_names: Sequence[str] = (), *, literal: bool = False) -> list[Entry]:
-    """`column_names` are those of the path, the label and the domain; without them, the usual ones are sought."""
+    """`column_names` are those of the path, the label, the domain and the part; else the usual ones are sought."""
     columns, header, rows = _find_table(path, column_names)
     cells = {role: [row[at] if at < len(row) else "" for _, row in rows] for role, at in columns.items()}
     labels = _as_names(cells["label"], literal)
@@ -87,7 +88,7 @@ def _find_table(path: Path, column_names: Sequence[str]) -> tuple[dict[str, int]
             places = _named_places(header, column_names) if column_names else _usual_places(header)
             if places["path"] and places["label"]:
                 below = list(rows)
-                return _choose_columns(places, header, below, path), header, below
+                return _choose_columns(places, header, below, path, named=len(column_names)), header, below
     raise SemAlignError(
         f"A row of {path} must name the columns {some(column_names or _ROLES)}; the first is "
         f"{','.join(first_row or [])[:80]!r}.\nAdd such a row, or name yours in DATASET.COLUMNS."
@@ -132,13 +133,14 @@ def _cell_text(cell: object) -> str:
 
 
 def _named_places(header: list[str], column_names: Sequence[str]) -> dict[str, list[int]]:
-    names = [clean_name(cell).casefold() for cell in header]
-    places = {
-        role: [at for at, name in enumerate(names) if name == clean_name(wanted).casefold()]
-        for role, wanted in zip(_ROLES, column_names, strict=False)
-    }
-    lacks_its_domain = places.get("domain") == [] and column_names[2] != "domain"
-    return {"path": [], "label": []} if lacks_its_domain else places
+    """A column of parts is sought even so: passed over, it would have the test rows trained on."""
+    names, places = [clean_name(cell).casefold() for cell in header], {"part": _usual_places(header)["part"]}
+    for role, wanted in zip(_HEADERS, column_names, strict=False):
+        places[role] = [at for at, name in enumerate(names) if name == clean_name(wanted).casefold()]
+        if not places[role] and (role, wanted) != ("domain", "domain") and wanted != NO_COLUMN:
+            return {"path": [], "label": []}
+    named = {at for role in _ROLES for at in places.get(role, ())}
+    return places | {"part": [at for at in places["part"] if at not in named]}
 
 
 def _usual_places(header: list[str]) -> dict[str, list[int]]:
@@ -150,7 +152,11 @@ def _usual_places(header: list[str]) -> dict[str, list[int]]:
     return {role: next(filter(None, map(places, ranks)), []) for role, ranks in _HEADERS.items()}
 
 
-def _choose_columns(places: dict[str, list[int]], header: list[str], rows: list[Row], path: Path) -> dict[str, int]:
+def _choose_columns(
+    places: dict[str, list[int]], header: list[str], rows: list[Row], path: Path, *, named: int
+) -> dict[str, int]:
+    """The user has named the columns of the first `named` roles."""
+
     def column(at: int) -> list[str]:
         return [row[at].strip() if at < len(row) else "" for _, row in rows]
 
@@ -163,17 +169,19 @@ def _choose_columns(places: dict[str, list[int]], header: list[str], rows: list[
 
     if len(labels := places["label"]) > 1 and is_named(labels[0], "label"):  # as with a number beside each name
         places["label"] = [labels[0], *(at for at in labels[1:] if not says_the_same(labels[0], at))]
-    if "part" in places:  # the columns were sought, not named
+    if not named:
         # A source or a location with a value for nearly every image is no domain.
         few = max(10, len(rows) // 2)
         places["domain"] = [at for at in places["domain"] if is_named(at, "domain") or len(set(column(at))) <= few]
+    if named < len(_HEADERS):
         places["part"] = [at for at in places["part"] if len(set(map(part_named, set(column(at)))) - {None}) > 1]
     for role, found in places.items():
         if len(found) > 1:
-            example = [header[places[each][0]].strip() for each in _ROLES if places.get(each)]
+            roles = _HEADERS if role == "part" else _ROLES
+            example = [header[places[each][0]].strip() if places.get(each) else NO_COLUMN for each in roles]
             raise SemAlignError(
                 f"In {path}, {' or '.join(repr(header[at].strip()) for at in found)} could be the {role}.\n"
-                f'Name the columns of the path, the label and the domain, as in DATASET.COLUMNS "{example}".'
+                f'Name the columns of the {", ".join(roles)}, as in DATASET.COLUMNS "{example}".'
             )
     return {role: found[0] for role, found in places.items() if found}
 

@@ -24,7 +24,7 @@ class EpochMeter:
         self.step_seconds: list[float] = state.get("step_seconds", [])
         self.data_seconds: list[float] = state.get("data_seconds", [])
         self._totals: Counter[str] = Counter(state.get("totals"))
-        self._pending: list[dict[str, Tensor]] = []
+        self._pending: list[tuple[list[str], Tensor]] = []
         self.restart_clock()
 
     def state_dict(self) -> dict[str, Any] | None:
@@ -47,13 +47,14 @@ class EpochMeter:
             right = batch.unlabeled(step.pseudo_labels.labels) == true_labels
             counted = (torch.ones_like(kept), kept, known, kept & known, kept & right)
             values |= {name: flags.sum() for name, flags in zip(_COUNTS, counted, strict=True)}
-        self._pending.append({name: value.detach().float() for name, value in values.items()})
+        # A copy: a statistic may be a buffer, which the next step changes before this is read.
+        self._pending.append((list(values), torch.stack([value.float() for value in values.values()])))
         self._step_ended = time.perf_counter()
 
     def read(self) -> None:
         """Wait for the steps since the last reading, and share the time that has passed among them."""
-        for values in self._pending:
-            self._totals.update(dict(zip(values, torch.stack(list(values.values())).tolist(), strict=True)))
+        for names, values in self._pending:
+            self._totals.update(dict(zip(names, values.tolist(), strict=True)))
         now = time.perf_counter()
         self.step_seconds += [(now - self._read_at) / len(self._pending) for _ in self._pending]
         self._read_at = self._step_ended = now

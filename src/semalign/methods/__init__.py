@@ -4,5 +4,6 @@ from semalign.methods.base import Method
 from semalign.methods.lookup import all_methods, find_method
 from semalign.methods.step import Batch, PseudoLabels, RunSize, Step
 from semalign.methods.teacher import Teacher
+from semalign.models.backbone import Backbone
 
-__all__ = ["Batch", "Method", "PseudoLabels", "RunSize", "Step", "Teacher", "all_methods", "find_method"]
+__all__ = ["Backbone", "Batch", "Method", "PseudoLabels", "RunSize", "Step", "Teacher", "all_methods", "find_method"]

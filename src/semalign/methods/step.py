@@ -1,9 +1,13 @@
 """What goes into a method's step, and what comes out."""
 
+import copy
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+OfImages = TypeVar("OfImages", Tensor, "PseudoLabels")
 
 
 @dataclass(frozen=True)
@@ -29,21 +33,28 @@ class Batch:
     indices: Tensor = field(default_factory=lambda: torch.empty(0))  # (groups, images): among all training images
     step: int = 0  # the number of steps before this one
 
-    def labeled(self, values: Tensor) -> Tensor:
+    def labeled(self, values: OfImages) -> OfImages:
         return values[:, : self.labels.shape[1]]
 
-    def unlabeled(self, values: Tensor) -> Tensor:
+    def unlabeled(self, values: OfImages) -> OfImages:
         return values[:, self.labels.shape[1] :]
 
 
 class PseudoLabels:
     """The weak view's verdict on each image, (groups, images, ...), without gradients."""
 
-    def __init__(self, logits: Tensor, threshold: float) -> None:
+    def __init__(self, logits: Tensor, threshold: float | Tensor) -> None:
+        """The threshold is one for all, or one for each class."""
         self.logits = logits.detach()
         self.probabilities = self.logits.softmax(-1)
         confidence, self.labels = self.probabilities.max(-1)
-        self.mask = confidence >= threshold
+        is_by_class = isinstance(threshold, Tensor) and threshold.ndim == 1
+        self.mask = confidence >= (torch.as_tensor(threshold)[self.labels] if is_by_class else threshold)
+
+    def __getitem__(self, images: Any) -> "PseudoLabels":
+        part = copy.copy(self)
+        vars(part).update({name: values[images] for name, values in vars(self).items()})
+        return part
 
 
 @dataclass(frozen=True)

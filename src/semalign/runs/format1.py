@@ -30,7 +30,7 @@ def implied_settings(identity: Settings) -> Settings:
         return settings
     settings |= {"INPUT.FIT": "whole", "DATASET.LITERAL_LABELS": True}
     if identity["DATASET.TABLE"]:
-        return settings | {"DATASET.COLUMNS": ("path", "label", "domain")}
+        return settings | {"DATASET.COLUMNS": ("path", "label", "domain", "none")}
     layout = "class" if identity["DATASET.SOURCE_DOMAINS"] == [ONE_DOMAIN] else "domain/class"
     return settings | {"DATASET.LAYOUT": layout, "DATASET.SUFFIXES": SUFFIXES}
 

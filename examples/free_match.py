@@ -1,0 +1,64 @@
+"""FreeMatch (Wang et al., ICLR 2023): self-adaptive thresholds and class fairness, with an averaged teacher."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from yacs.config import CfgNode
+
+from semalign.config.option import Option, without
+from semalign.methods import Backbone, Batch, Method, PseudoLabels, Step, Teacher
+
+
+def balanced(probabilities: Tensor, histogram: Tensor) -> Tensor:
+    """SumNorm(probabilities / histogram), in which a class that is never predicted has no share."""
+    ratio = probabilities * torch.where(histogram > 1e-12, histogram.reciprocal(), 0)
+    return ratio / ratio.sum().clamp_min(1e-12)
+
+
+class FreeMatch(Method):
+    options = without(Method.options, "CONF_THRE") | {
+        "MOMENTUM": Option(0.999, "of the thresholds' running averages", minimum=0.0, maximum=1.0),
+        "FAIRNESS_WEIGHT": Option(0.01, "weighs the fairness term", minimum=0.0),
+        "DECAY": Option(0.999, "of the averaged teacher", minimum=0.0, maximum=1.0),
+    }
+
+    def __init__(self, backbone: Backbone, class_names: list[str], cfg: CfgNode) -> None:
+        super().__init__(backbone, class_names, cfg)
+        self.global_threshold = nn.Buffer(torch.tensor(1 / self.num_classes))
+        self.class_probabilities = nn.Buffer(torch.ones(self.num_classes) / self.num_classes)
+        self.histogram = nn.Buffer(torch.ones(self.num_classes) / self.num_classes)
+        self.teacher = Teacher(self, decay=self.settings.DECAY)
+
+    def step(self, batch: Batch) -> Step:
+        features = self.features(batch.weak)
+        weak = self.head(features).detach()
+        self.update_averages(batch.unlabeled(weak).flatten(0, 1).softmax(-1))
+        thresholds = self.global_threshold * self.class_probabilities / self.class_probabilities.max()
+        pseudo = PseudoLabels(weak, thresholds)
+        logits = self.sampled_logits(batch.unlabeled(self.features(batch.strong)))
+        fairness = self.fairness(logits.flatten(0, 1), batch.unlabeled(pseudo.mask).flatten())
+        losses = {
+            "supervised": self.supervised_loss(batch, batch.labeled(features)),
+            "unsupervised": self.consistency_loss(batch, logits, batch.unlabeled(pseudo)),
+            "fairness": batch.scale * self.settings.FAIRNESS_WEIGHT * fairness,
+        }
+        return Step(losses, pseudo, {"global_threshold": self.global_threshold})
+
+    def update_averages(self, probabilities: Tensor) -> None:
+        confidence, labels = probabilities.max(-1)
+        rate = 1 - self.settings.MOMENTUM
+        self.global_threshold.lerp_(confidence.mean(), rate)
+        self.class_probabilities.lerp_(probabilities.mean(0), rate)
+        self.histogram.lerp_(F.one_hot(labels, self.num_classes).float().mean(0), rate)
+
+    def fairness(self, logits: Tensor, mask: Tensor) -> Tensor:
+        """The negative cross-entropy, as in USB; zero if the mask keeps nothing."""
+        predictions = F.one_hot(logits.argmax(-1), self.num_classes).float()
+        kept = balanced(mask.float() @ logits.softmax(-1), mask.float() @ predictions)
+        return mask.any() * (balanced(self.class_probabilities, self.histogram) * (kept + 1e-12).log()).sum()
+
+    def after_step(self, batch: Batch) -> None:
+        self.teacher.update(self)
+
+    def tested_model(self) -> Teacher:
+        return self.teacher
