@@ -27,9 +27,11 @@ from support import (
 
 from semalign.data.readers import read_dataset
 from semalign.data.sampling import DomainSampler
-from semalign.engine.configure import build_config
+from semalign.engine.configure import build_config, options_of
+from semalign.engine.dassl_config import given_in
 from semalign.engine.schedules import Schedule
 from semalign.engine.timeline import Timeline
+from semalign.methods import find_method
 
 pytestmark = needs_dassl
 PACS = TINY | {"DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
@@ -158,6 +160,21 @@ def test_semalign_on_dassls_own_datasets_never_trains_on_the_target(miniatures, 
     train(miniatures, tmp_path / "mini", changes | {"TRAIN.MAX_STEPS": 1}, engine="dassl")
     split = json.loads((tmp_path / "mini/split.json").read_text())
     assert {path.split("/")[0] for path, *_ in split["train_x"] + split["train_u"]} == {"clipart", "painting", "sketch"}
+
+
+def test_a_dassl_program_gets_the_schedule_of_own_images_and_takes_whole_seconds():
+    from dassl.config import get_cfg_default
+
+    from semalign.trainers import extend_cfg
+
+    cfg = get_cfg_default()
+    extend_cfg(cfg)
+    for file in ("datasets/folder.yaml", "trainers/paper.yaml"):
+        cfg.merge_from_file(REPOSITORY / "configs" / file)
+    cfg.merge_from_list(["TRAIN.CHECKPOINT_SECONDS", "60"])
+    ours = build_config(given_in(cfg, options_of(find_method("SemAlign"))), {"TRAINER.NAME": "SemAlign"})
+    assert ours.OPTIM.LR_SCHEDULER == ours.TRAINER.SEMALIGN.C_OPTIM.LR_SCHEDULER == "cosine_steps"
+    assert ours.TRAIN.CHECKPOINT_SECONDS == 60
 
 
 def test_one_of_dassls_trainers_on_our_dataset(images, tmp_path):

@@ -215,14 +215,12 @@ def test_no_true_label_of_an_unlabeled_image_changes_the_weights(images, tmp_pat
     changes = confident(trainer) | {"OPTIM.MAX_EPOCH": 1}
     honest = train(images, tmp_path / "honest", changes)
     dataset = read_dataset(config(images))
-    wrong = [item._replace(label=0) for item in dataset.split.unlabeled]
+    wrong = [item._replace(label=3) for item in dataset.split.unlabeled]  # no class, so no guess is right
     lying = replace(dataset, split=Split(dataset.split.labeled, wrong, "generated"))
     monkeypatch.setattr(builtin, "read_dataset", lambda _: lying)
     lied_to = train(images, tmp_path / "lied_to", changes)
     assert same_weights(tmp_path / "honest", tmp_path / "lied_to")
-    assert trainer == "ERM" or [each["edu"] for each in honest["history"]] != [
-        each["edu"] for each in lied_to["history"]
-    ]
+    assert trainer == "ERM" or honest["history"][0]["edu"] != lied_to["history"][0]["edu"]
 
 
 @pytest.mark.parametrize("trainer", ["ERM", "FixMatch"])

@@ -85,6 +85,13 @@ def test_a_backbone_brings_its_size_and_its_familys_rates(dino):
     assert (papers.OPTIM.LR, papers.OPTIM.WEIGHT_DECAY, papers.MODEL.BACKBONE.LAYER_DECAY) == (0.003, 5e-4, 1)
 
 
+@pytest.mark.parametrize(("kind", "red"), [("siglip", 0.5), ("clip_tower", 0.48145466), ("dinov2", 0.485)])
+def test_without_its_preprocessor_a_model_has_the_mean_of_its_kind(tmp_path, kind, red):
+    saved(kind, tmp_path)
+    (tmp_path / "preprocessor_config.json").unlink()
+    assert config("", using(tmp_path)).INPUT.PIXEL_MEAN[0] == red
+
+
 def changed_parts(run_folder, first):
     """The tensors that training has moved, by the first words of their names."""
     last = semalign.load(run_folder).classifier.backbone.network.state_dict()

@@ -11,9 +11,9 @@ from semalign.config.tree import Settings, flatten, folder_defaults, frozen
 from semalign.data.names import FOLDER
 from semalign.engine.configure import build_config
 
-# Our keys whose defaults depend on the dataset or on a stored run. In such a config they start as None.
+# Our keys whose defaults depend on other settings, or that take any kind of number. There they start as None.
 LEFT_OPEN = (
-    *(".STRONG_TRANSFORMS", "_OPTIM.LR_SCHEDULER", "MODEL.BACKBONE.LAYER_DECAY"),
+    *(".STRONG_TRANSFORMS", "_OPTIM.LR_SCHEDULER", "TRAIN.CHECKPOINT_SECONDS"),
     *("INPUT.FIT", "INPUT.VALUE_RANGE", "TRAIN.EPOCH_STEPS", "DATALOADER.TRAIN_X.BALANCED", "DATASET.PROTOCOL"),
     *("DATASET.LAYOUT", "DATASET.SUFFIXES", "DATASET.COLUMNS", "DATASET.LITERAL_LABELS"),
     *("DATASET.SEPARATE_COPIES", "DATASET.VAL_EVERY_CLASS"),

@@ -23,13 +23,14 @@ from semalign.engine.choices import decided, own_choices
 from semalign.engine.configure import setup_of
 from semalign.engine.departures import departures
 from semalign.engine.evaluation import Evaluation
+from semalign.engine.introduction import introduce
 from semalign.engine.margins import margin_offsets
 from semalign.engine.parts import loop_of, method_of
 from semalign.engine.pixels import DatasetPixels
 from semalign.engine.progress import Progress
 from semalign.engine.scores import Scores
 from semalign.engine.signals import stops_held_back
-from semalign.errors import SemAlignError, some
+from semalign.errors import SemAlignError
 from semalign.files import FORMATS, write_json
 from semalign.fingerprints import name_with_fingerprint
 from semalign.inference.checkpoint import position_of, read_checkpoint, write_checkpoint
@@ -44,7 +45,6 @@ from semalign.runs.recording import record_run
 from semalign.runs.result import describe_images, describe_task, versions
 from semalign.runs.scored_images import scored_on
 
-_FEW_STEPS = 100
 _FIGURES = ("accuracy", "val_accuracy", "per_class_accuracy")
 
 
@@ -85,7 +85,7 @@ class Training:
         self.loop = loop_of(self.cfg, self.method, self.dataset, self.pixels.train)
         self._has_trained = False
         self._offsets: torch.Tensor | None = None
-        self._introduce()
+        introduce(self.cfg, self.dataset, self.title, engine, self.device, self.loop.timeline.steps, self.departures)
 
     def _read_images(self, cfg: CfgNode, dataset: Dataset) -> None:
         """Decode them, and decide the settings that follow from them."""
@@ -227,27 +227,6 @@ class Training:
         }
         entries = {"text_encoder": None} | self.method.result_entries()  # every result has that key
         return described | {key: value for key, value in entries.items() if key not in described}
-
-    def _introduce(self) -> None:
-        cfg, dataset, split, steps = self.cfg, self.dataset, self.dataset.split, self.loop.timeline.steps
-        device, loader = runtime.device_name(self.device), cfg.DATALOADER.TRAIN_X
-        target = ", ".join(dataset.targets) or ("the test images" if dataset.test else "no target")
-        logger.info(
-            f"{self.title} on {cfg.DATASET.NAME}: {', '.join(dataset.sources)} -> {target}, "
-            f"{len(dataset.class_names)} classes, seed {cfg.SEED}\n"
-            f"Split: {len(split.labeled):,} labeled, {len(split.unlabeled):,} unlabeled "
-            f"({split.origin}, {split.digest[:12]}); {len(dataset.val):,} held out\n"
-            f"Engine: {self.engine}, {cfg.TRAIN.PRECISION} on {device}; {steps:,} steps"
-        )
-        if cfg.DATASET.PROTOCOL == "own":
-            groups = "pool the sources" if loader.SAMPLER == "RandomSampler" else "have a group for each source"
-            logger.info(f"Batches {groups}, and draw the classes {'equally' if loader.BALANCED else 'as they come'}.")
-        if cfg.INPUT.VALUE_RANGE:
-            logger.info("Deep images are scaled from {:g}, which is black, to {:g}.".format(*cfg.INPUT.VALUE_RANGE))
-        if self.departures:
-            logger.info(f"Not at the paper's settings: {some(self.departures, 12)}")
-        if steps < _FEW_STEPS and not cfg.TRAIN.MAX_STEPS:
-            logger.warning(f"{steps} steps are few. Raise OPTIM.MAX_EPOCH.")
 
     def _read_other_checkpoint(self) -> dict[str, Any] | None:
         if not self.cfg.RESUME or RunFolder(self.cfg.RESUME).path.resolve() == self.folder.path.resolve():

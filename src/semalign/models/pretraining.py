@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import timm
+from timm.data import constants
 
 from semalign.models.hub import WEIGHT_FILES, description, is_local
 from semalign.models.towers import is_hugging_face, kind_of
@@ -19,15 +20,23 @@ class OwnInput(NamedTuple):
     std: tuple[float, ...] | None = None
 
 
+# For a Hugging Face model that was saved without its preprocessor.
+_IMAGENET = OwnInput((224, 224), constants.IMAGENET_DEFAULT_MEAN, constants.IMAGENET_DEFAULT_STD)
+_HALVES = OwnInput((224, 224), (0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+_CLIP = OwnInput((224, 224), constants.OPENAI_CLIP_MEAN, constants.OPENAI_CLIP_STD)
+_OF_ITS_KIND = {"clip": _CLIP, "siglip": _HALVES, "vit": _HALVES}
+
+
 def own_input(backbone: str, weights: str) -> OwnInput:
-    """As the weights' own description has it, or else as timm has it for the backbone."""
+    """As the weights' own description has it, or else as is usual for the backbone."""
     model, timm_name = weights or backbone, (weights or backbone).removeprefix("timm/")
     if timm.is_model(timm_name) and not (weights and is_local(weights)):
         return _in_timm(timm_name)
     if is_local(model) and Path(model).name in WEIGHT_FILES:
         model = str(Path(model).parent)
     is_described = is_local(model) or (model.count("/") == 1 and PAPER_WEIGHTS.get(backbone) != model)
-    own, usual = _described(model) if is_described else OwnInput(), _in_timm(backbone)
+    own = _described(model) if is_described else OwnInput()
+    usual = _OF_ITS_KIND.get(kind_of(backbone), _IMAGENET) if is_hugging_face(backbone) else _in_timm(backbone)
     return OwnInput(own.size or usual.size, own.mean or usual.mean, own.std or usual.std)
 
 

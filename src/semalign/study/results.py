@@ -15,6 +15,7 @@ from semalign.study.result_files import ALL_LABELS, TARGET, Folder, Result, read
 # Settings that all methods of a column must share. The others are a method's own, and only mark its row.
 _PROTOCOL_KEYS = ("INPUT.SIZE", "OPTIM.MAX_EPOCH", "DATALOADER.TRAIN_X.BATCH_SIZE")
 _PROTOCOL_SECTIONS = ("TRAIN.", "TEST.", "MODEL.", "DATASET.", "DATALOADER.TRAIN_U.")
+_OF_THE_OPTIMIZER = ("MODEL.BACKBONE.TRAINED_BLOCKS", "MODEL.BACKBONE.LAYER_DECAY")
 _PAPERS = "as in the paper"
 
 
@@ -67,7 +68,7 @@ class Column:
 
 
 def is_protocol(key: str) -> bool:
-    return key in _PROTOCOL_KEYS or key.startswith(_PROTOCOL_SECTIONS)
+    return key in _PROTOCOL_KEYS or (key.startswith(_PROTOCOL_SECTIONS) and key not in _OF_THE_OPTIMIZER)
 
 
 def read_columns(
