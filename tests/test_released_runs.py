@@ -247,3 +247,11 @@ def test_its_fbcsa_as_a_users_file_trains_as_ours_does(images, tmp_path, engine)
     assert "It takes: 'normal'" in refusal(
         train, images, tmp_path / "no", users | {"TRAINER.FBASA.CLASSIFIER": "stochastic"}
     )
+
+
+@pytest.mark.parametrize("start", ["finished/oblong", "finished/oblong/model.safetensors"])
+def test_a_new_run_starts_from_the_releases_model(here, start, said):
+    changes = {"MODEL.INIT_WEIGHTS": start, "TRAIN.MAX_STEPS": 1, "OPTIM.LR": 0, "MODEL.BACKBONE.TRAINED_BLOCKS": 0}
+    train("oblong", here / "new", ON_D | changes, base=BASE)
+    assert "for 2 of 2 classes" in said()
+    torch.testing.assert_close(*(semalign.load(each).classifier.backbone.state_dict() for each in (start, "new")))

@@ -16,7 +16,7 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
     parser.add_argument("--output-dir", help="the run folder")
     parser.add_argument("--resume", help="another run folder to carry on from")
     parser.add_argument("--transforms", nargs="+", help="the weak view")
-    parser.add_argument("--backbone", help="any timm model; default: resnet18")
+    parser.add_argument("--backbone", help="a timm name, or a Hugging Face id or folder; default: resnet18")
     parser.add_argument("--head", help="for Dassl's own trainers")
     add_engine_flag(parser)
     parser.add_argument("--eval-only", action="store_true", help="evaluate a stored model")
