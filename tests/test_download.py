@@ -23,6 +23,10 @@ class Handler(BaseHTTPRequestHandler):
         content, cut = self.server.files.get(self.path[1:]), self.server.cut
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         self.server.requests.append((self.path[1:], start))
+        if self.server.stalls:
+            self.server.stalls -= 1
+            self.rfile.read()  # until the client gives up
+            return
         if content is None:
             self.send_error(403)
             return
@@ -62,7 +66,8 @@ def server(pacs, monkeypatch):
     files = {f"any/PACS/{name}": content for name, content in pacs.items()} | {"padding": bytes(3 * limits.MIB)}
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.files = {"pacs.zip": zipped(files), "pacs_splits.zip": zipped({f"splits_ssdg/{SPLIT}": "published"})}
-        running.cut, running.requests = None, []
+        running.cut, running.stalls, running.requests = None, 0, []
+        monkeypatch.setattr("semalign.data.download._RETRIES", 0)  # each waits for a second or more
         threading.Thread(target=running.serve_forever, args=(0.01,)).start()
         yield running
         running.shutdown()
@@ -94,6 +99,23 @@ def test_a_download_that_is_cut_off_resumes(server, download, root):
     download("pacs")
     assert max(start for _, start in server.requests) >= limits.MIB
     assert (root / "pacs/images/photo").is_dir()
+
+
+def test_a_server_that_stalls_is_asked_again(server, download, root, monkeypatch):
+    monkeypatch.setattr("semalign.data.download._STALL_SECONDS", 1)
+    monkeypatch.setattr("semalign.data.download._RETRIES", 1)
+    server.stalls = 1
+    download("pacs")
+    assert server.requests[:2] == [("pacs.zip", 0)] * 2
+    assert (root / "pacs/images/photo").is_dir()
+
+
+def test_drives_reason_is_given(download, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("Failed to retrieve file url:\n\n\tToo many users have viewed\n\tthis file.")
+
+    monkeypatch.setattr("gdown.download", refuse)
+    assert "Too many users have viewed this file" in refusal(download, "pacs")
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,14 @@ import subprocess
 import pytest
 import torch
 import yaml
+from filelock import FileLock
 from support import COMMAND, TINY, refusal, run, same_weights, snapshot, spawn, train
 
 from semalign.engine.configure import build_config
 from semalign.study import paper
 from semalign.study.grid import read_grid
 from semalign.study.local import device_slots
-from semalign.study.slurm import _Requeued
+from semalign.study.slurm import _Requeued, job_parameters
 
 
 def dry_run(said, *arguments):
@@ -106,6 +107,33 @@ def test_a_sweep_is_interrupted_resumes_carries_on_past_a_failure_and_skips_what
     assert "OPTIM.LR was 0.003" in refusal(run, "sweep", *arguments, "OPTIM.LR", 1)
     run("report", tmp_path)
     assert f"FixMatch† {json.loads((first / 'result.json').read_text())['accuracy']:.1f}" in " ".join(said().split())
+
+
+def test_the_runs_of_a_killed_sweep_save_and_end(images, tmp_path):
+    settings = TINY | {"TRAIN.EPOCH_STEPS": 10**6}
+    grid = {"trainers": ["ERM"], "datasets": ["folder"], "targets": ["d"], "settings": settings}
+    (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(grid))
+    arguments = [tmp_path / "sweep.yaml", "--root", images, "--output-dir", tmp_path, "--engine", "builtin"]
+    with subprocess.Popen([*COMMAND, "sweep", *arguments]) as process:
+        while not any("batch [" in log.read_text() for log in tmp_path.rglob("log.txt")):
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.05)
+        process.kill()
+    (log,) = tmp_path.rglob("log.txt")
+    with FileLock(log.with_name(".lock"), timeout=60):
+        assert log.with_name("checkpoint.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("time", "minutes"), [(240, 240), ("90:30", 91), ("12:00:00", 720), ("1-12", 2160), ("2-00:30", 2910)]
+)
+def test_slurms_forms_of_time_are_minutes(time, minutes):
+    assert job_parameters({"time": time})["time"] == minutes
+
+
+def test_slurm_is_given_one_kind_of_memory_and_no_bad_time():
+    assert [key for key in job_parameters({"mem_per_cpu": "4G"}) if "mem" in key] == ["mem_per_cpu"]
+    assert "is no time" in refusal(job_parameters, {"time": "12h"})
 
 
 def test_each_visible_gpu_gets_its_runs(monkeypatch):

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from semalign.cli import Parser, add_engine_flag, positive, run_command
+from semalign.cli import STOPS_WITH_STDIN, Parser, add_engine_flag, positive, run_command
 from semalign.data.readers import READERS, read_dataset
 from semalign.errors import SemAlignError
 from semalign.log import logger
@@ -58,7 +58,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.launcher == "slurm" and sweep.unfinished:
         failures = slurm.run_on_slurm(sweep, train.main, dict(args.slurm))
     else:
-        failures = local.run_locally(sweep, TRAIN_COMMAND, local.device_slots(args.runs_per_device))
+        slots = [slot | {STOPS_WITH_STDIN: "1"} for slot in local.device_slots(args.runs_per_device)]
+        failures = local.run_locally(sweep, TRAIN_COMMAND, slots)
     if failures:
         listing = "".join(f"\n  {folder}: {reason}" for folder, reason in failures.items())
         raise SemAlignError(f"{len(failures)} of {len(runs)} runs failed; the same command tries them again.{listing}")

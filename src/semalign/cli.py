@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -11,6 +12,8 @@ from typing import NoReturn
 from semalign.config.tree import Settings, from_pairs, read_settings
 from semalign.errors import SemAlignError
 from semalign.log import transcript
+
+STOPS_WITH_STDIN = "SEMALIGN_STOPS_WITH_STDIN"  # set for a sweep's runs
 
 _FLAG_KEYS = {
     "root": "DATASET.ROOT",
@@ -94,9 +97,16 @@ def _terminate(number: int, _: object) -> None:
     raise KeyboardInterrupt(number)
 
 
+def _stop_with_the_parent() -> None:
+    os.read(0, 1)  # returns once the parent's end has closed, however it died
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def run_command(main: Callable[[], object]) -> None:
     """Run a command so that a refusal, Ctrl-C or SIGTERM ends in a line or two, not a traceback."""
     signal.signal(signal.SIGTERM, _terminate)
+    if os.environ.pop(STOPS_WITH_STDIN, "") and os.name == "posix":  # on Windows, that read can block imports
+        threading.Thread(target=_stop_with_the_parent, daemon=True).start()
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", message="Image size .* exceeds limit")  # we have a limit of our own
     try:

@@ -3,6 +3,7 @@
 import filecmp
 import hashlib
 import shutil
+import textwrap
 from pathlib import Path
 
 import gdown
@@ -12,10 +13,11 @@ from semalign.data.archives import DamagedArchiveError, unpack
 from semalign.data.benchmarks import BENCHMARKS, ListedBenchmark
 from semalign.data.listing import find_images
 from semalign.data.sources import SOURCES, Source
-from semalign.errors import SemAlignError, first_line, some
+from semalign.errors import SemAlignError, some
 from semalign.log import logger
 
 _SPLITS_STAMP = ".published"  # drawn splits lie in the same folder, so its files prove nothing
+_STALL_SECONDS, _RETRIES = 60, 3
 
 
 def download(name: str, root: Path, mirror: str = "") -> None:
@@ -71,9 +73,10 @@ def _is_installed(source: Source, destination: Path) -> bool:
 
 def _fetch(url: str, file: Path) -> None:
     try:
-        gdown.download(url=url, output=str(file), resume=True, use_cookies=False)
+        gdown.download(url, str(file), resume=True, use_cookies=False, timeout=_STALL_SECONDS, retries=_RETRIES)
     except Exception as error:  # gdown's and requests' errors differ between versions
-        raise SemAlignError(f"the download was refused or cut off ({first_line(error)}); a rerun resumes it") from None
+        reason = textwrap.shorten(str(error), 400) or type(error).__name__  # Drive's is in the second paragraph
+        raise SemAlignError(f"the download was refused or cut off ({reason}); a rerun resumes it") from None
 
 
 def _unpacked(source: Source, archive: Path, staging: Path) -> Path:

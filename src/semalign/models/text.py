@@ -1,6 +1,7 @@
 """Class embeddings from a frozen text encoder, computed once and cached."""
 
 import importlib.util
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -100,6 +101,8 @@ def _quiet_transformers() -> Iterator[None]:
 def _encode_with_transformers(name: str, prompts: Sequence[Sequence[str]]) -> list[Encoded]:
     import transformers  # seconds to import, and needed only on a cold cache
 
+    # For a model with .bin weights alone, it would fetch a converted copy too, in a thread that holds up the exit.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind = (
         transformers.CLIPTextModelWithProjection if config.model_type == "clip_text_model" else transformers.AutoModel

@@ -40,6 +40,7 @@ def run_locally(sweep: Sweep, train_command: Sequence[str], slots: Sequence[dict
             for slot, (run, process) in list(running.items()):
                 if process.poll() is not None:
                     del running[slot]
+                    process.communicate()  # closes its stdin
                     ended += 1
                     if process.returncode:
                         failures[run.folder] = _reason(_console(sweep, run), process.returncode)
@@ -49,7 +50,7 @@ def run_locally(sweep: Sweep, train_command: Sequence[str], slots: Sequence[dict
         for _, process in running.values():
             process.terminate()
         for _, process in running.values():
-            process.wait()
+            process.communicate()
     return failures
 
 
@@ -62,7 +63,11 @@ def _start(sweep: Sweep, run: Run, command: Sequence[str], environment: dict[str
     (sweep.folder / run.folder).mkdir(parents=True, exist_ok=True)
     with _console(sweep, run).open("wb") as console:
         return subprocess.Popen(
-            [*command, *sweep.arguments(run)], env=os.environ | environment, stdout=console, stderr=subprocess.STDOUT
+            [*command, *sweep.arguments(run)],
+            env=os.environ | environment,
+            stdin=subprocess.PIPE,
+            stdout=console,
+            stderr=subprocess.STDOUT,
         )
 
 

@@ -1,5 +1,7 @@
 """Running a sweep as one Slurm job array."""
 
+import math
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -38,6 +40,25 @@ class _Requeued:
         return DelayedSubmission(self, arguments)
 
 
+def job_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
+    """submitit's, with our defaults where they do not contradict the user's."""
+    parameters = DEFAULTS | dict(given)
+    if given.keys() & {"mem_per_cpu", "mem_per_gpu"} and "mem" not in given:
+        del parameters["mem"]
+    parameters["time"] = _minutes(str(parameters["time"]))  # submitit computes with it when it requeues
+    return {key: value for key, value in parameters.items() if value}
+
+
+def _minutes(time: str) -> int:
+    """Slurm's M, M:S and H:M:S; after a number of days, H, H:M and H:M:S."""
+    if not re.fullmatch(r"(\d{1,4}-)?\d{1,9}(:\d{1,2}){0,2}", time):
+        raise SemAlignError(f"--slurm time={time} is no time. Give minutes, or as in 12:00:00 or 2-00:00.")
+    days, _, clock = time.rpartition("-")
+    parts = list(map(int, clock.split(":")))
+    hours, minutes, seconds, *_ = [*parts, 0, 0] if days or len(parts) == 3 else [0, *parts, 0]
+    return (int(days or 0) * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
+
+
 def run_on_slurm(
     sweep: Sweep, train: Callable[[Sequence[str]], None], parameters: Mapping[str, Any]
 ) -> dict[Path, str]:
@@ -49,7 +70,7 @@ def run_on_slurm(
     runs = sweep.unfinished
     try:
         executor = submitit.SlurmExecutor(sweep.folder / "slurm", max_num_timeout=_MOST_TIMEOUTS)
-        executor.update_parameters(**{key: value for key, value in (DEFAULTS | dict(parameters)).items() if value})
+        executor.update_parameters(**job_parameters(parameters))
         jobs = executor.map_array(_Requeued(train), [sweep.arguments(run) for run in runs])
     except (RuntimeError, ValueError) as error:
         raise SemAlignError(f"Slurm did not take the sweep: {first_line(error)}. Check --slurm.") from None
