@@ -15,7 +15,7 @@ _INPUT_KEYS = ("INPUT.SIZE", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD")
 # Chosen on held-out source images; docs/backbones.md has the runs.
 _TRANSFORMER_RATES = {
     "OPTIM.NAME": "adamw",
-    "OPTIM.LR": 3e-5,
+    "OPTIM.LR": 1e-5,
     "OPTIM.WEIGHT_DECAY": 0.05,
     "MODEL.BACKBONE.LAYER_DECAY": 0.8,
 }
