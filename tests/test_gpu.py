@@ -59,7 +59,6 @@ def test_the_first_loss_on_the_gpu_is_that_on_the_cpu(images, tmp_path, changes,
 
 @pytest.mark.parametrize("trainer", ["SemAlign", "FBCSA"])
 def test_compiling_leaves_the_weights_as_they_would_be(images, tmp_path, trainer, no_tf32):
-    """Six steps: a CUDA graph is warmed up in the first, recorded in the second, and replayed from then on."""
     torch.compiler.reset()
     steps = GPU | {"TRAINER.NAME": trainer, "TRAIN.MAX_STEPS": 6, "INPUT.SIZE": 32}
     steps |= {f"TRAINER.{trainer.upper()}.CONF_THRE": 0}

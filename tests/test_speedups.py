@@ -1,4 +1,4 @@
-"""What makes a GPU's step fast leaves the mathematics as it is. None of these needs a GPU."""
+"""What is done for a GPU's sake leaves the mathematics as it is. None of these needs a GPU."""
 
 import copy
 

@@ -20,7 +20,7 @@ def dry_run(said, *arguments):
     return said().splitlines()
 
 
-RUNS = {"table1": 800, "table2": 180, "table3": 12, "pacs": 60, "small": 80, "small_choices": 48}
+RUNS = {"table1": 800, "table2": 180, "table3": 12, "pacs": 60, "small": 80, "small_choices": 48, "backbones": 14}
 
 
 @pytest.mark.parametrize(("name", "count"), RUNS.items())

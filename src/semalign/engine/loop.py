@@ -45,7 +45,6 @@ class Loop:
             batch, true_labels = next(batches)
             self.meter.data_arrived()
             self.optimizers.set_rates(self.step, self.timeline)
-            method.backbone.begin_step()
             outcome = method.step(batch)
             loss = torch.stack(list(outcome.losses.values())).sum()
             self.optimizers.minimize(loss)

@@ -15,7 +15,6 @@ from semalign.models.networks import blocks_above, create_network
 from semalign.models.towers import Architecture
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_GPU_COMPILE_MODE = "reduce-overhead"  # CUDA graphs: Python cannot launch kernels as fast as they end
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,6 @@ class Backbone(nn.Module):
         self._dtype: torch.dtype | None = None
         self._training_pass: Callable[[Backbone, Tensor], Tensor] = Backbone._pass_in_precision
         self._grouped_norms: list[GroupedBatchNorm] | None = None
-        self._is_graphed = False
         self._frozen: list[nn.Module] = []
 
     def train_only_last(self, blocks: int) -> None:
@@ -93,24 +91,16 @@ class Backbone(nn.Module):
         if precision == "bf16" and self.mean.is_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512":
             self._refuse_strides_over_one_column()
         self._dtype = _DTYPES[precision]
-        self._is_graphed = compile and self.mean.is_cuda
-        if self._is_graphed:
-            self._grouped_norms = group_norms(self.network)
-            self._training_pass = torch.compile(Backbone._pass_in_precision, dynamic=False, mode=_GPU_COMPILE_MODE)
-        elif compile:
+        if compile:
+            self._grouped_norms = None if self.mean.is_cpu else group_norms(self.network)
             self._training_pass = torch.compile(Backbone._pass_in_precision, dynamic=False)
-
-    def begin_step(self) -> None:
-        """CUDA graphs would otherwise take each backward pass for a step's end, and write over its gradients."""
-        if self._is_graphed:
-            torch.compiler.cudagraph_mark_step_begin()
 
     def standardize(self, pixels: Tensor) -> Tensor:
         return (pixels - self.mean) / self.std
 
     def forward(self, pixels: Tensor) -> Tensor:
         if self.training:
-            return self._training_pass(self, pixels).clone()  # a CUDA graph writes over its output in the next step
+            return self._training_pass(self, pixels)
         with _plain_fp32() if pixels.is_cuda else nullcontext():
             return self.network(self.standardize(pixels))
 

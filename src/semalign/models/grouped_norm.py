@@ -1,6 +1,6 @@
 """BatchNorm over several groups in one pass, as if each had had a pass of its own.
 
-A domain's 32 images leave most of a large GPU idle. Only compiled is this faster than separate passes.
+It gives a GPU fewer and larger kernels. Only for compiled passes, which fuse its operations.
 """
 
 from collections.abc import Iterator, Sequence
