@@ -108,6 +108,16 @@ def test_a_table_of_four_targets_is_what_the_result_files_hold(heading, folder, 
         assert re.findall(r"[\d.]+", cells) == [f"{figure:.1f}" for figure in stored_figures(column, label)]
 
 
+def test_the_table_of_backbones_is_what_the_result_files_hold():
+    results = [json.loads(file.read_bytes()) for file in REPOSITORY.glob("results/backbones/**/result.json")]
+    runs = {(each["label"], each["departures"].get("TRAINER.ERM.C_OPTIM.LR", 0.01)): each for each in results}
+    assert runs
+    for label, _ in runs:
+        keys = [(label, head, key) for key in ("val_accuracy", "accuracy") for head in (0.01, 0.001)]
+        cells = [f" {runs[label, head][key]:.1f} |" if (label, head) in runs else " |" for label, head, key in keys]
+        assert f"| {label} |{''.join(cells)}\n" in page("backbones.md")
+
+
 def gains(column, before, after):
     return [stored_figures(column, after)[at] - stored_figures(column, before)[at] for at in range(len(column.targets))]
 
