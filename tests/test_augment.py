@@ -31,7 +31,6 @@ FACTORS, SHIFTS = [0.05, 0.37, 0.62, 0.95], [-0.3, 0.113, 0.27, -0.052]
 @pytest.mark.parametrize(
     ("ours", "pillows", "amounts", "levels"),
     [
-        (colour.autocontrast, lambda image, _: ImageOps.autocontrast(image), FACTORS, 0),
         (colour.equalize, lambda image, _: ImageOps.equalize(image), FACTORS, 0),
         (colour.brightness, lambda image, v: ImageEnhance.Brightness(image).enhance(v), FACTORS, 1),
         (colour.colour, lambda image, v: ImageEnhance.Color(image).enhance(v), FACTORS, 1),
@@ -43,7 +42,7 @@ FACTORS, SHIFTS = [0.05, 0.37, 0.62, 0.95], [-0.3, 0.113, 0.27, -0.052]
 )
 def test_colour_operations(ours, pillows, amounts, levels):
     expected = as_batch([pillows(*pair) for pair in zip(PHOTOS, amounts, strict=True)])
-    difference = (ours(as_batch(PHOTOS), torch.tensor(amounts, dtype=torch.float64)).int() - expected).abs()
+    difference = (ours(as_batch(PHOTOS), torch.tensor(amounts)).int() - expected).abs()
     assert difference.max() <= levels
     assert difference.float().mean() < 0.01
 
@@ -62,6 +61,15 @@ def test_geometric_operations(ours, pillows, amounts):
     expected = as_batch([pillows(*pair) for pair in zip(PHOTOS, amounts, strict=True)])
     moved = geometry.warp(as_batch(PHOTOS), torch.from_numpy(ours(np.array(amounts), 56, 72)))
     assert (moved != expected).any(1).float().mean() < 0.002  # Pillow's positions are fixed-point
+
+
+def test_autocontrast_is_pillows_but_for_its_rounding_of_whole_levels():
+    images, expected = as_batch(PHOTOS), as_batch([ImageOps.autocontrast(image) for image in PHOTOS])
+    low, high = images.amin((2, 3), keepdim=True).int(), images.amax((2, 3), keepdim=True).int()
+    is_whole = (images - low) * 255 % (high - low).clamp(min=1) == 0
+    difference = colour.autocontrast(images, None).int() - expected
+    assert difference[~is_whole].unique().tolist() == [0]
+    assert difference[is_whole].unique().tolist() == [0, 1]
 
 
 def test_translation_and_flip():

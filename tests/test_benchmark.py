@@ -34,3 +34,5 @@ def test_ours_beside_another_program(images, capsys):
     assert (theirs["Run"], theirs["Seconds a step"], theirs["Waiting for data"]) == ("theirs, 16 px", "3.00", "25%")
     assert ours["Run"] == "ERM, 16 px, fp32"
     assert float(ours["Peak GB"]) > 0.1
+    assert int(ours["GPU operations"]) > int(ours["Host copies"]) > 0
+    assert theirs["GPU operations"] == theirs["Host copies"] == ""

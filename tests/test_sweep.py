@@ -1,6 +1,7 @@
 import json
 import signal
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,16 +9,18 @@ import yaml
 from filelock import FileLock
 from support import COMMAND, TINY, refusal, run, same_weights, snapshot, spawn, train
 
+from semalign.data.benchmarks import BENCHMARKS
 from semalign.engine.configure import build_config
 from semalign.study import paper
 from semalign.study.grid import read_grid
 from semalign.study.local import device_slots
 from semalign.study.slurm import _Requeued, job_parameters
+from semalign.study.sweep import Sweep
 
 
 def dry_run(said, *arguments):
     run("sweep", "--dry-run", *arguments)
-    return said().splitlines()
+    return [line for line in said().splitlines() if not line.startswith("Decoded images")]
 
 
 RUNS = {"table1": 800, "table2": 180, "table3": 12, "pacs": 60, "small": 80, "small_choices": 48, "backbones": 14}
@@ -137,9 +140,32 @@ def test_slurm_is_given_one_kind_of_memory_and_no_bad_time():
 
 
 def test_each_visible_gpu_gets_its_runs(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    gpus = [torch.device("cuda", index) for index in range(2)]
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in device_slots(gpus, 1)] == ["0", "1"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in device_slots(2)] == ["3", "5", "3", "5"]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in device_slots(gpus, 2)] == ["3", "5", "3", "5"]
+    assert [list(slot) for slot in device_slots([torch.device("mps", 0)], 1)] == [["OMP_NUM_THREADS"]]
+
+
+def test_a_dry_run_gives_the_size_of_the_cache(said, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEMALIGN_CACHE", str(tmp_path / "cache"))
+    run("sweep", "configs/sweeps/table1.yaml", "--dry-run", "--trainers", "FixMatch", "--seeds", 1)
+    assert f"57.1 GB in {tmp_path / 'cache'}" in said()
+    assert not (tmp_path / "cache").exists()
+    run("sweep", "configs/sweeps/pacs.yaml", "--dry-run", "DATASET.CACHE", False)
+    assert "GB" not in said()
+
+
+def test_the_size_that_is_foretold_is_that_of_the_cache(miniatures, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEMALIGN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setitem(BENCHMARKS, "SSDGPACS", replace(BENCHMARKS["SSDGPACS"], domain_sizes=(21,) * 4))
+    grid = read_grid("configs/sweeps/pacs.yaml").narrowed(trainers=["FixMatch"], targets=["photo", "sketch"])
+    settings = {key: value for key, value in TINY.items() if key != "DATASET.NAME"}
+    sweep = Sweep(grid.runs(settings | {"DATASET.ROOT": miniatures, "DATASET.NUM_LABELED": 21}), tmp_path, "builtin")
+    for each in sweep.runs:
+        run("train", "--no-train", *sweep.arguments(each), "DATASET.SPLIT_DIR", tmp_path / "splits")
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.u8")) == sweep.cache_bytes
 
 
 def test_a_preempted_slurm_job_is_queued_again_with_the_same_arguments():

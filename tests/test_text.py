@@ -1,8 +1,11 @@
 import json
 import logging
+import os
 import random
+import shutil
 import string
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -50,6 +53,31 @@ def test_clip_gives_the_normalised_mean_of_its_raw_projected_outputs(tiny_clip):
 
     expected = torch.stack([sum(map(embed, prompts)) for prompts in PROMPTS.values()])
     assert torch.allclose(text.class_embeddings(str(folder), PROMPTS), F.normalize(expected), atol=1e-6)
+
+
+def test_a_hub_model_with_bin_weights_alone_is_not_fetched_again_converted(tiny_clip, tmp_path, monkeypatch):
+    """The model lies in the hub's cache, and nothing goes online. Left alone, transformers would convert it."""
+    from huggingface_hub import constants
+    from transformers import modeling_utils
+
+    folder, model, _ = tiny_clip
+    repository, commit = tmp_path / "models--someone--clip", "0" * 40
+    files = shutil.copytree(folder, repository / "snapshots" / commit, ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(model.state_dict(), files / "pytorch_model.bin")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    conversions = mock.Mock()
+    monkeypatch.setattr(modeling_utils, "is_offline_mode", lambda: False)
+    monkeypatch.setattr(modeling_utils, "has_file", lambda *_, **__: False)
+    monkeypatch.setattr(modeling_utils, "Thread", conversions)
+    with mock.patch.dict(os.environ):
+        os.environ.pop("DISABLE_SAFETENSORS_CONVERSION", None)
+        type(model).from_pretrained("someone/clip")
+        assert conversions.call_count == 1
+        assert text.class_embeddings("someone/clip", PROMPTS).shape == (2, 12)
+        assert conversions.call_count == 1
 
 
 def test_siglip_gives_the_text_that_it_compares_with_images(tiny_clip, tmp_path):

@@ -1,6 +1,10 @@
-"""Time training steps, data included, in alternating repeats. Other Dassl programs can run beside ours."""
+"""Time training steps, data included, in alternating repeats. Other Dassl programs can run beside ours.
+
+For ours, it also counts the operations and the copies from the host that a step would send to a GPU.
+"""
 
 import itertools
+import logging
 import shlex
 import statistics
 import sys
@@ -8,9 +12,28 @@ import tempfile
 from collections.abc import Sequence
 
 from semalign import escaping
-from semalign.cli import Parser, add_engine_flag, positive, run_command
-from semalign.errors import SemAlignError
+from semalign.cli import Parser, add_engine_flag, config_layers, positive, run_command
+from semalign.errors import SemAlignError, first_line
+from semalign.log import only_from
 from semalign.study.timing import Timing, time_command
+from semalign.tools import train
+
+_UNCOUNTED = ["", ""]
+
+
+def launch_cells(name: str, train_arguments: Sequence[str]) -> list[str]:
+    """Only after all timing: a program's peak memory starts from its parent's, and this imports torch."""
+    from semalign.data.readers import read_dataset
+    from semalign.engine.configure import run_config
+    from semalign.study.launches import count_launches
+
+    try:
+        with only_from(logging.ERROR), tempfile.TemporaryDirectory() as output:
+            cfg = run_config(*config_layers(*train.parse(train_arguments)), {"OUTPUT_DIR": output})
+            return [str(count) for count in count_launches(cfg, read_dataset(cfg))]
+    except (SemAlignError, RuntimeError) as error:  # the second, where torch itself needs a value
+        print(f"{name} is not counted: {first_line(error)}.", file=sys.stderr)
+        return _UNCOUNTED
 
 
 def summary_rows(timings: dict[str, list[Timing]]) -> list[list[str]]:
@@ -52,18 +75,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     targets = args.target_domains
     if not targets and args.dataset_config_file.endswith("ssdg_pacs.yaml"):
         targets = ["art_painting"]
-    train = [sys.executable, "-m", "semalign.tools", "train", "--root", args.root, "--engine", args.engine]
-    train += ["--dataset-config-file", args.dataset_config_file, *(["--target-domains", *targets] if targets else [])]
+    flags = ["--root", args.root, "--engine", args.engine, "--dataset-config-file", args.dataset_config_file]
+    flags += ["--target-domains", *targets] if targets else []
     settings = {"TRAIN.PRINT_FREQ": str(args.warmup), "TEST.NO_TEST": "True"} | pairs
     commands: dict[str, str] = {}
+    ours: dict[str, list[str]] = {}  # the arguments of `train`
     for size in args.sizes:
         commands |= {f"{name}, {size} px": command.replace("{size}", str(size)) for name, command in args.other}
         for precision, trainer in itertools.product(args.precisions, args.trainers):
             varied = {"INPUT.SIZE": str(size), "TRAIN.PRECISION": precision} | settings
-            words = shlex.join([*train, "--trainer", trainer, *itertools.chain(*varied.items())])
-            commands[f"{trainer}, {varied['INPUT.SIZE']} px, {varied['TRAIN.PRECISION']}"] = (
-                f"{words} OUTPUT_DIR {{output}}"
-            )
+            name = f"{trainer}, {varied['INPUT.SIZE']} px, {varied['TRAIN.PRECISION']}"
+            ours[name] = [*flags, "--trainer", trainer, *itertools.chain(*varied.items())]
+            commands[name] = f"{shlex.join([*train.COMMAND, *ours[name]])} OUTPUT_DIR {{output}}"
 
     timings: dict[str, list[Timing]] = {name: [] for name in commands}
     for repeat, (name, command) in itertools.product(range(args.repeats), commands.items()):
@@ -72,7 +95,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         timings[name].append(timing)
         print(f"[{repeat + 1}/{args.repeats}] {name}: {timing.seconds_per_step:#.3g} s a step", file=sys.stderr)
     header = ["Run", "Seconds a step", "Range", "Speed", "Waiting for data", "Peak GB", "Seconds to first step"]
-    rows = summary_rows(timings)
+    header += ["GPU operations", "Host copies"]
+    counts = {name: launch_cells(name, arguments) for name, arguments in ours.items()}
+    rows = [row + counts.get(row[0], _UNCOUNTED) for row in summary_rows(timings)]
     print(escaping.as_csv(header, rows) if args.format == "csv" else escaping.table(header, rows, args.format))
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from semalign.cli import STOPS_WITH_STDIN, Parser, add_engine_flag, positive, run_command
 from semalign.data.readers import READERS, read_dataset
 from semalign.errors import SemAlignError
+from semalign.files import cache_root
 from semalign.log import logger
 from semalign.study.grid import read_grid
 from semalign.tools import train
 from semalign.tools._plugin import plugin_for
 
-TRAIN_COMMAND = (sys.executable, "-m", "semalign.tools", "train")
 _AXES = ("trainers", "datasets", "labels_per_class", "targets", "seeds")
 
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for axis in _AXES:
         kind = int if axis in ("labels_per_class", "seeds") else str
         parser.add_argument(f"--{axis.replace('_', '-')}", nargs="+", type=kind, help="run only these")
-    parser.add_argument("--dry-run", action="store_true", help="list the runs; needs no images")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs and their cache's size; needs no images")
     parser.add_argument("--launcher", choices=["local", "slurm"], default="local")
     parser.add_argument("--runs-per-device", type=positive, default=1, help="at once on each GPU, or on the CPU")
     parser.add_argument("--slurm", nargs="+", type=slurm_parameter, default=[], metavar="NAME=VALUE", help="submitit's")
@@ -44,6 +44,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     from semalign.study.sweep import Sweep
 
     sweep = Sweep(runs, args.output_dir or Path("output", Path(args.sweep).stem), args.engine)
+    if sweep.cache_bytes:
+        where = f"{cache_root()}; SEMALIGN_CACHE moves them"
+        print(f"Decoded images will take {sweep.cache_bytes / 1e9:,.1f} GB in {where}.", file=sys.stderr)
     if args.dry_run:
         print(*(f"{state:8} {folder}" for folder, state in sweep.states.items()), f"{len(runs)} runs", sep="\n")
         return
@@ -58,8 +61,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.launcher == "slurm" and sweep.unfinished:
         failures = slurm.run_on_slurm(sweep, train.main, dict(args.slurm))
     else:
-        slots = [slot | {STOPS_WITH_STDIN: "1"} for slot in local.device_slots(args.runs_per_device)]
-        failures = local.run_locally(sweep, TRAIN_COMMAND, slots)
+        gpus = local.usable_gpus() if sweep.wants_gpu and sweep.unfinished else []
+        slots = [slot | {STOPS_WITH_STDIN: "1"} for slot in local.device_slots(gpus, args.runs_per_device)]
+        failures = local.run_locally(sweep, train.COMMAND, slots)
     if failures:
         listing = "".join(f"\n  {folder}: {reason}" for folder, reason in failures.items())
         raise SemAlignError(f"{len(failures)} of {len(runs)} runs failed; the same command tries them again.{listing}")

@@ -1,6 +1,7 @@
 """Train a method and print its accuracy on the unseen domain. The same command resumes a broken run."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from semalign.cli import Parser, add_data_flags, add_engine_flag, config_layers, run_command
@@ -8,6 +9,8 @@ from semalign.config.layers import last_given
 from semalign.config.tree import Settings
 from semalign.errors import SemAlignError
 from semalign.tools._plugin import plugin_for, required_plugin
+
+COMMAND = (sys.executable, "-m", "semalign.tools", "train")
 
 
 def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:

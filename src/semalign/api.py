@@ -6,9 +6,10 @@ from typing import Any
 
 from semalign.config.tree import flatten, read_settings
 from semalign.data.benchmarks import dataset_config
+from semalign.devices import choose_device
 from semalign.engine import builtin
 from semalign.engine.configure import run_config
-from semalign.engine.runtime import callers_state_kept, choose_device
+from semalign.engine.runtime import callers_state_kept
 from semalign.inference.loading import load_model
 from semalign.inference.prediction import Model
 from semalign.log import transcript

@@ -29,9 +29,12 @@ def check_format(kind: str, stored: object, path: Path) -> None:
         )
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("SEMALIGN_CACHE") or platformdirs.user_cache_dir("semalign"))
+
+
 def cache_dir(kind: str) -> Path:
-    root = Path(os.environ.get("SEMALIGN_CACHE") or platformdirs.user_cache_dir("semalign"))
-    folder = root / f"{kind}-v{FORMATS['cache']}"
+    folder = cache_root() / f"{kind}-v{FORMATS['cache']}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -36,27 +36,16 @@ def translation_y(share: Amounts, height: int, width: int) -> Matrices:
     return _matrices(1, 0, 0, 0, 1, share * height)
 
 
-def _grid(images: Tensor) -> tuple[Tensor, Tensor]:
-    """The column and the row of every pixel."""
-    height, width = images.shape[2:]
-    return torch.arange(width, device=images.device), torch.arange(height, device=images.device)[:, None]
-
-
-def _each(amount: Tensor) -> Tensor:
-    return amount.view(-1, 1, 1).float()
-
-
 def warp(images: Tensor, matrices: Tensor) -> Tensor:
     """The pixel under each transformed centre, or black outside the image."""
     count, _, height, width = images.shape
-    column, row = (index + 0.5 for index in _grid(images))
-    a, b, c, d, e, f = matrices.T[..., None, None]
-    x, y = a * column + (b * row + c), d * column + (e * row + f)
-    inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-    first = torch.arange(count, device=images.device).view(-1, 1, 1) * (height * width)
-    places = (first + y.long() * width + x.long()) * inside
-    pixels = images.permute(0, 2, 3, 1).reshape(-1, 3)[places]
-    return (pixels * inside[..., None]).permute(0, 3, 1, 2)
+    column, row = (torch.arange(0.5, side, device=images.device) for side in (width, height))
+    by_column, by_row, offset = matrices.view(count, 2, 3, 1, 1).unbind(2)
+    x, y = (by_column * column + (by_row * row[:, None] + offset)).floor_().int().unbind(1)
+    # One black row and column serve both sides, as index -1 is the last.
+    framed = F.pad(images.movedim(1, -1), (0, 0, 0, 1, 0, 1))
+    each = torch.arange(count, dtype=torch.int32, device=images.device).view(-1, 1, 1)
+    return framed[each, y.clamp_(-1, height), x.clamp_(-1, width)].movedim(-1, 1)
 
 
 def flip(images: Tensor) -> Tensor:
@@ -75,7 +64,8 @@ def enlarge_and_crop(images: Tensor, down: Tensor, across: Tensor) -> Tensor:
 
 def cutout(images: Tensor, row: Tensor, column: Tensor, length: int) -> Tensor:
     """A black square around each (row, column), clipped to the image."""
-    x, y = _grid(images)
-    x, y, half = x - _each(column), y - _each(row), length // 2
-    hole = ((x >= -half) & (x < half)) & ((y >= -half) & (y < half))
-    return images * ~hole[:, None]
+    across, down = (
+        (torch.arange(0.5, side, device=images.device) - centre[:, None]).abs_() < length // 2
+        for side, centre in [(images.shape[3], column), (images.shape[2], row)]
+    )
+    return images.masked_fill(down[:, None, :, None] & across[:, None, None], 0)

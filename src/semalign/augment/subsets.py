@@ -3,14 +3,15 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from semalign.devices import sent_to
+
 
 def on_device_of(images: Tensor, values: NDArray[np.generic]) -> Tensor:
-    """Host values on the images' device."""
-    return torch.from_numpy(values).to(images.device, non_blocking=True)
+    """Host values on the images' device. Apple's GPUs have no float64."""
+    return sent_to(images.device, values.astype(np.float32) if values.dtype == np.float64 else values)
 
 
 def apply_where(

@@ -115,6 +115,12 @@ _TRAIN = {
     "MAX_STEPS": Option(0, "stop after this many steps, then evaluate; 0 is no limit", minimum=0),
     "PRECISION": Option("auto", "of the backbone in training; auto is fp32", choices=("auto", "fp32", "bf16", "fp16")),
     "COMPILE": Option("auto", "`torch.compile` the backbone; auto is off", choices=("auto", True, False)),
+    "WINOGRAD": Option(
+        "auto",
+        "faster 3 × 3 convolutions for fp32 on a CPU; auto is on for x86",
+        choices=("auto", True, False),
+        changes_result=False,
+    ),
     "COUNT_ITER": Option("train_u", "which stream measures an epoch", choices=("train_u", "train_x", "smaller_one")),
     "EPOCH_STEPS": Option(0, "steps in an epoch; 0 leaves it to `COUNT_ITER`", minimum=0, follows_data=True),
     "CHECKPOINT_SECONDS": Option(

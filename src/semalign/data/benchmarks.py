@@ -20,6 +20,7 @@ class Benchmark(ABC):
     title: str  # in tables
     folder: str
     domains: tuple[str, ...]
+    domain_sizes: tuple[int, ...]  # in images
     num_classes: int
     image_folder: str = ""
     split_folder: str = "splits_ssdg"
@@ -123,6 +124,7 @@ PACS = ListedBenchmark(
     title="PACS",
     folder="pacs",
     domains=("art_painting", "cartoon", "photo", "sketch"),
+    domain_sizes=(2048, 2344, 1670, 3929),
     num_classes=7,
     image_folder="images",
     list_folders=("splits",),
@@ -136,6 +138,7 @@ OFFICE_HOME = FolderBenchmark(
     title="OfficeHome",
     folder="office_home_dg",
     domains=("art", "clipart", "product", "real_world"),
+    domain_sizes=(2427, 4365, 4439, 4357),
     num_classes=65,
 )
 DIGITS_DG = FolderBenchmark(
@@ -144,6 +147,7 @@ DIGITS_DG = FolderBenchmark(
     title="DigitsDG",
     folder="digits_dg",
     domains=("mnist", "mnist_m", "svhn", "syn"),
+    domain_sizes=(6000, 6000, 6000, 6000),
     num_classes=10,
 )
 MINI_DOMAIN_NET = ListedBenchmark(
@@ -152,6 +156,7 @@ MINI_DOMAIN_NET = ListedBenchmark(
     title="miniDomainNet",
     folder="domainnet",
     domains=("clipart", "painting", "real", "sketch"),
+    domain_sizes=(18703, 31202, 65609, 24492),
     num_classes=126,
     split_folder="splits_mini_ssdg",
     allows_short_classes=True,

@@ -10,7 +10,7 @@ class Source:
     destination: str  # under the root
     marker: str = ""  # a pattern that finds its folder inside the archive; empty for a plain file
     images: int = 0  # how many it must have
-    sha256: str = ""  # none is published for the archives
+    sha256: str = ""  # the archives' makers publish none, so their images are counted
     is_splits: bool = False
 
 

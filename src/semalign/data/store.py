@@ -10,6 +10,7 @@ from torch import Tensor
 from semalign.data.cache import Findings, ImageFiles, open_rows
 from semalign.data.dataset import Dataset, Item
 from semalign.data.preprocessing import Pixels, Preprocessing
+from semalign.devices import sent_to
 
 _GPU_SHARE = 0.25  # of the free memory, that the pixels may take
 _CHUNK = 512  # images in memory on their way there
@@ -43,22 +44,26 @@ class ImageStore:
     def keep_on_gpu(self) -> None:
         """Move all pixels to the GPU if there is room, so that a step sends it indices only."""
         cached = [shard for shard in self._shards if isinstance(shard, np.ndarray)]
-        if self.device.type != "cuda" or len(cached) < len(self._shards):
+        if self.device.type not in ("cuda", "xpu") or len(cached) < len(self._shards):
             return
-        if sum(shard.nbytes for shard in cached) <= _GPU_SHARE * torch.cuda.mem_get_info()[0]:
-            self._resident = torch.empty((self._starts[-1], *cached[0].shape[1:]), dtype=torch.uint8, device="cuda")
-            for start, shard in zip(self._starts, cached, strict=False):
-                for row in range(0, len(shard), _CHUNK):
-                    pixels = torch.from_numpy(np.array(shard[row : row + _CHUNK]))
-                    self._resident[start + row : start + row + len(pixels)] = pixels
+        free, _ = torch.get_device_module(self.device).mem_get_info()
+        if sum(shard.nbytes for shard in cached) <= _GPU_SHARE * free:
+            self._resident = self._moved(cached)
+
+    def _moved(self, shards: Sequence[Pixels]) -> Tensor:
+        resident = torch.empty((self._starts[-1], *shards[0].shape[1:]), dtype=torch.uint8, device=self.device)
+        for start, shard in zip(self._starts, shards, strict=False):
+            for row in range(0, len(shard), _CHUNK):
+                pixels = torch.from_numpy(np.array(shard[row : row + _CHUNK]))
+                resident[start + row : start + row + len(pixels)] = pixels
+        return resident
 
     def load(self, items: Sequence[Item]) -> Tensor:
         """uint8, (images, 3, height, width), channels last in memory."""
         shards, rows = np.array([self._places[item.path] for item in items]).T
         if self._resident is not None:
-            indices = torch.from_numpy(self._starts[shards] + rows).to(self.device, non_blocking=True)
-            return self._resident[indices].permute(0, 3, 1, 2)
+            return self._resident[sent_to(self.device, self._starts[shards] + rows)].permute(0, 3, 1, 2)
         pixels = np.empty((len(items), *self._shards[0].shape[1:]), np.uint8)
         for shard in np.unique(shards):
             pixels[shards == shard] = self._shards[shard][rows[shards == shard]]
-        return torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2)
+        return sent_to(self.device, pixels).permute(0, 3, 1, 2)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from semalign.augment.views import View
@@ -14,6 +13,7 @@ from semalign.data.dataset import Dataset, Item
 from semalign.data.names import ONE_DOMAIN
 from semalign.data.sampling import DomainSampler, balanced_steps
 from semalign.data.store import ImageStore
+from semalign.devices import sent_to
 from semalign.engine.runtime import stream_seed
 from semalign.errors import SemAlignError, some
 from semalign.log import logger
@@ -114,7 +114,7 @@ class Batches:
         return [items[group * share : (group + 1) * share] for group in range(self.groups)]
 
     def _on_device(self, rows: list[list[int]]) -> Tensor:
-        return torch.tensor(rows, dtype=torch.long).to(self._store.device, non_blocking=True)
+        return sent_to(self._store.device, np.array(rows, np.int64))
 
     def _labels(self, items: list[Item]) -> Tensor:
         return self._on_device([[item.label for item in group] for group in self._in_groups(items)])

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from semalign.engine import runtime
 from semalign.engine.batches import Batches
 from semalign.engine.meter import EpochMeter
 from semalign.engine.optimization import BACKBONE, Optimizers
 from semalign.engine.timeline import Timeline
-from semalign.methods import Method
+from semalign.methods import Batch, Method
 
 
 class Loop:
@@ -41,19 +42,23 @@ class Loop:
         self.meter.restart_clock()
         batches = self.batches.of_epoch(epoch, range(self.step, steps.stop), skipped=self.step - steps.start)
         while self.step < steps.stop:
-            runtime.seed_globals(runtime.stream_seed(self._seed, self.step, "globals"))
-            batch, true_labels = next(batches)
-            self.meter.data_arrived()
-            self.optimizers.set_rates(self.step, self.timeline)
-            outcome = method.step(batch)
-            loss = torch.stack(list(outcome.losses.values())).sum()
-            self.optimizers.minimize(loss)
-            with torch.no_grad():
-                method.after_step(batch)
-            self.meter.add(batch, outcome, loss, true_labels)
-            self.step += 1
+            self._take_step(batches)
             yield self.step - steps.start
         self._close_epoch(epoch)
+
+    def _take_step(self, batches: Iterator[tuple[Batch, Tensor]]) -> None:
+        """Nothing of it outlives the call: the scraps of a spent graph would cut up the memory that it has freed."""
+        runtime.seed_globals(runtime.stream_seed(self._seed, self.step, "globals"))
+        batch, true_labels = next(batches)
+        self.meter.data_arrived()
+        self.optimizers.set_rates(self.step, self.timeline)
+        outcome = self.method.step(batch)
+        loss = torch.stack(list(outcome.losses.values())).sum()
+        self.optimizers.minimize(loss)
+        with torch.no_grad():
+            self.method.after_step(batch)
+        self.meter.add(batch, outcome, loss, true_labels)
+        self.step += 1
 
     def _close_epoch(self, epoch: int) -> None:
         self.meter.read()

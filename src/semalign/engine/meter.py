@@ -46,7 +46,7 @@ class EpochMeter:
             kept, known = batch.unlabeled(step.pseudo_labels.mask), true_labels != NO_LABEL
             right = batch.unlabeled(step.pseudo_labels.labels) == true_labels
             counted = (torch.ones_like(kept), kept, known, kept & known, kept & right)
-            values |= {name: flags.sum() for name, flags in zip(_COUNTS, counted, strict=True)}
+            values |= dict(zip(_COUNTS, torch.stack(counted).sum((1, 2), dtype=torch.float32), strict=True))
         # A copy: a statistic may be a buffer, which the next step changes before this is read.
         self._pending.append((list(values), torch.stack([value.float() for value in values.values()])))
         self._step_ended = time.perf_counter()

@@ -19,7 +19,8 @@ Shares = dict[float, list[nn.Parameter]]  # parameters, by their share of the no
 
 def _optimizer(shares: Shares, node: Node) -> torch.optim.Optimizer:
     groups = [{"params": parameters} for parameters in shares.values()]
-    shared = {"lr": node["LR"], "weight_decay": node["WEIGHT_DECAY"], "fused": True}
+    kernels = "foreach" if groups[0]["params"][0].is_meta else "fused"  # steps are only counted there
+    shared = {"lr": node["LR"], "weight_decay": node["WEIGHT_DECAY"], kernels: True}
     if node["NAME"] != "sgd":
         kind = torch.optim.AdamW if node["NAME"] == "adamw" else torch.optim.Adam
         return kind(groups, betas=(node["ADAM_BETA1"], node["ADAM_BETA2"]), **shared)
@@ -48,6 +49,7 @@ class Optimizers:
         nodes = {name: method.settings[name] for name in self._shares if name != BACKBONE} | {BACKBONE: backbone_node}
         self.schedules = {name: Schedule.from_node(node) for name, node in nodes.items()}
         self.by_node = {name: _optimizer(shares, nodes[name]) for name, shares in self._shares.items()}
+        self._trained = [each for optimizer in self.by_node.values() for each in _parameters(optimizer)]
         self._scaler = torch.amp.GradScaler(method.backbone.mean.device.type, enabled=is_fp16)
         method.backpropagate = self.backpropagate
 
@@ -58,8 +60,17 @@ class Optimizers:
                 group["lr"] = share * rate
 
     def backpropagate(self, loss: Tensor) -> None:
-        if loss.requires_grad:  # a term of a frozen backbone's features alone has no gradient
-            self._scaler.scale(loss).backward()
+        if not loss.requires_grad:  # a term of a frozen backbone's features alone has no gradient
+            return
+        # Set aside, the step's earlier gradients are added in one call; autograd would make one for each.
+        earlier = {each: each.grad for each in self._trained if each.grad is not None}
+        for each in earlier:
+            each.grad = None
+        self._scaler.scale(loss).backward()
+        if later := {each: each.grad for each in earlier if each.grad is not None}:
+            torch._foreach_add_([earlier[each] for each in later], list(later.values()))
+        for each, gradient in earlier.items():
+            each.grad = gradient
 
     def minimize(self, loss: Tensor) -> None:
         self.backpropagate(loss)

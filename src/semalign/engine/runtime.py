@@ -10,18 +10,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from semalign.config.option import AUTO
+from semalign.devices import gpus
 from semalign.errors import SemAlignError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's malloc.h
 
 
-def choose_device(use_cuda: bool) -> torch.device:
-    return torch.device("cuda" if use_cuda and torch.cuda.is_available() else "cpu")
-
-
 def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).get_device_name(device)
+    if device.type != "cpu":
+        return device.type
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
@@ -31,15 +31,21 @@ def device_name(device: torch.device) -> str:
 def check_precision(device: torch.device, precision: str) -> None:
     if device.type == "cuda" and precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise SemAlignError(f"{device_name(device)} has no bf16. Use TRAIN.PRECISION fp16 or fp32.")
-    if device.type != "cuda" and precision == "fp16":
+    if device.type == "cpu" and precision == "fp16":
         raise SemAlignError("TRAIN.PRECISION fp16 needs a GPU. Use fp32 or bf16.")
+
+
+def wants_winograd(device: torch.device, setting: bool | str) -> bool:
+    """Only on x86 does torch have the fast kernel that the transforms need."""
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return device.type == "cpu" and (is_x86 if setting == AUTO else bool(setting))
 
 
 def prepare_device(device: torch.device) -> None:
     """Only once the images are decoded: the memory that large ones took must go back to the system."""
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
-    elif platform.libc_ver()[0] == "glibc":
+    elif device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Keep freed memory: otherwise every large tensor is mapped, zeroed and unmapped again each step.
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
@@ -65,7 +71,8 @@ def seed_globals(seed: int) -> None:
 def callers_state_kept() -> Iterator[None]:
     """A run seeds the global generators and tunes cuDNN. The program that called it gets its own back."""
     python_state, numpy_state, tunes = random.getstate(), np.random.get_state(), torch.backends.cudnn.benchmark
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+    devices = gpus()
+    with torch.random.fork_rng(range(len(devices)), device_type=devices[0].type if devices else "cuda"):
         try:
             yield
         finally:

@@ -8,9 +8,9 @@ from semalign.config.option import AUTO
 from semalign.config.tree import Settings, frozen
 from semalign.data.readers import Reader, read_dataset
 from semalign.data.store import Storage
+from semalign.devices import choose_device
 from semalign.engine.evaluation import Evaluation
 from semalign.engine.pixels import DatasetPixels
-from semalign.engine.runtime import choose_device
 from semalign.engine.unseen import unseen_images
 from semalign.inference.checkpoint import position_of, read_checkpoint, restore_classifier
 from semalign.log import logger

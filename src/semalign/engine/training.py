@@ -17,6 +17,7 @@ from semalign.data.dataset import Dataset
 from semalign.data.preprocessing import Preprocessing
 from semalign.data.request import DataRequest
 from semalign.data.store import Storage
+from semalign.devices import choose_device
 from semalign.engine import runtime
 from semalign.engine.backbones import first_weights
 from semalign.engine.choices import decided, own_choices
@@ -37,6 +38,7 @@ from semalign.inference.checkpoint import position_of, read_checkpoint, write_ch
 from semalign.log import logger, transcript
 from semalign.methods.lookup import title_of
 from semalign.models.classifier import Classifier
+from semalign.models.winograd import use_winograd
 from semalign.runs.ancestry import with_inherited
 from semalign.runs.earlier_run import EarlierRun
 from semalign.runs.folder import RunFolder, read_result
@@ -60,7 +62,7 @@ def check_settings(cfg: CfgNode) -> None:
 class Training:
     """Building one makes every check that can be made, and writes nothing into the run folder."""
 
-    def __init__(self, cfg: CfgNode, dataset: Dataset, engine: str) -> None:
+    def __init__(self, cfg: CfgNode, dataset: Dataset, engine: str, device: torch.device | None = None) -> None:
         self.engine = engine
         self.folder = RunFolder(cfg.OUTPUT_DIR)
         self.earlier = EarlierRun.behind(cfg.OUTPUT_DIR, cfg.RESUME)
@@ -69,16 +71,18 @@ class Training:
         if cfg.MODEL.INIT_WEIGHTS:
             dataset = with_inherited(dataset, cfg.MODEL.INIT_WEIGHTS, cfg.DATASET.ROOT)
         self._scored_on = scored_on(dataset, cfg.TEST.SPLIT)
-        self.device = runtime.choose_device(cfg.USE_CUDA)
+        self.device = device or choose_device(cfg.USE_CUDA)
         cfg = frozen(resolved(flatten(cfg)))
         runtime.check_precision(self.device, cfg.TRAIN.PRECISION)
 
-        self.method = method_of(cfg, dataset.class_names).to(self.device)
+        self.method = method_of(cfg, dataset.class_names)
         self.title = title_of(self.method, cfg.TRAINER.NAME)
         self.method_files = setup_of(cfg).method_files()  # now, for a file may be edited while the run goes on
         if not self.earlier:
             self.method.check_start()
-        self.method.backbone.accelerate(cfg.TRAIN.PRECISION, cfg.TRAIN.COMPILE)
+        self.method.to(self.device).backbone.accelerate(cfg.TRAIN.PRECISION, cfg.TRAIN.COMPILE)
+        if runtime.wants_winograd(self.device, cfg.TRAIN.WINOGRAD):
+            use_winograd(self.method)
 
         self._read_images(cfg, dataset)
         runtime.prepare_device(self.device)

@@ -131,11 +131,11 @@ class Method(nn.Module):
         return {name: term.detach() for name, term in terms.items()}
 
     def features(self, view: Iterable[Tensor]) -> Tensor:
-        """(groups, images, width), from one backbone pass for each group."""
+        """(groups, images, width), as from one backbone pass for each group."""
         return self.backbone.forward_groups(view)
 
     def sampled_logits(self, features: Tensor) -> Tensor:
-        return torch.stack([self.head.sample(group) for group in features])
+        return self.head.sample_groups(features)
 
     @torch.no_grad()
     def pseudo_label(self, features: Tensor) -> PseudoLabels:

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from semalign.data.preprocessing import Size
 from semalign.errors import SemAlignError, first_line
-from semalign.models.grouped_norm import GroupedBatchNorm, group_norms, in_groups
+from semalign.models.grouped_norm import can_take_groups, in_groups
 from semalign.models.networks import blocks_above, create_network
+from semalign.models.stem import pool_first
 from semalign.models.towers import Architecture
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LARGEST_SHARED_PASS = 128 * 3 * 224**2  # values; larger groups keep a GPU busy as they are, in less memory
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Backbone(nn.Module):
         self.to(memory_format=torch.channels_last)
         self._dtype: torch.dtype | None = None
         self._training_pass: Callable[[Backbone, Tensor], Tensor] = Backbone._pass_in_precision
-        self._grouped_norms: list[GroupedBatchNorm] | None = None
+        self.shares_passes = False  # among groups
         self._frozen: list[nn.Module] = []
 
     def train_only_last(self, blocks: int) -> None:
@@ -91,8 +93,10 @@ class Backbone(nn.Module):
         if precision == "bf16" and self.mean.is_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512":
             self._refuse_strides_over_one_column()
         self._dtype = _DTYPES[precision]
+        self.shares_passes = not self.mean.is_cpu
+        if self.mean.is_cpu and precision == "fp32":  # in bf16 its backward pass is the slower one
+            pool_first(self.network)
         if compile:
-            self._grouped_norms = None if self.mean.is_cpu else group_norms(self.network)
             self._training_pass = torch.compile(Backbone._pass_in_precision, dynamic=False)
 
     def standardize(self, pixels: Tensor) -> Tensor:
@@ -101,15 +105,15 @@ class Backbone(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         if self.training:
             return self._training_pass(self, pixels)
-        with _plain_fp32() if pixels.is_cuda else nullcontext():
+        with nullcontext() if pixels.is_cpu else _plain_fp32():
             return self.network(self.standardize(pixels))
 
     def forward_groups(self, groups: Iterable[Tensor]) -> Tensor:
         """(groups, images, width). Each group is a BatchNorm batch."""
-        if self._grouped_norms is None or not self.training:
-            return torch.stack([self(pixels) for pixels in groups])
         parts = list(groups)
-        with in_groups(self._grouped_norms, len(parts)):
+        if not self._can_share_a_pass(parts):
+            return torch.stack([self(pixels) for pixels in parts])
+        with in_groups(self.network, len(parts)):
             return self(torch.cat(parts)).unflatten(0, (len(parts), -1))
 
     def forward_repeatably(self, pixels: Tensor) -> tuple[Tensor, Callable[[], None]]:
@@ -132,9 +136,15 @@ class Backbone(nn.Module):
 
         return features, repeat
 
+    def _can_share_a_pass(self, groups: Sequence[Tensor]) -> bool:
+        if not (self.training and self.shares_passes and len(groups) > 1):
+            return False
+        are_alike = len({pixels.shape for pixels in groups}) == 1
+        return are_alike and len(groups) * groups[0].numel() <= _LARGEST_SHARED_PASS and can_take_groups(self)
+
     def _pass_in_precision(self, pixels: Tensor) -> Tensor:
         images = self.standardize(pixels).contiguous(memory_format=torch.channels_last)
-        with torch.autocast(images.device.type, self._dtype, enabled=self._dtype is not None):
+        with torch.autocast(images.device.type, self._dtype) if self._dtype else nullcontext():
             return self.network(images).to(images.dtype)
 
     def _refuse_strides_over_one_column(self) -> None:

@@ -1,64 +1,62 @@
-"""BatchNorm over several groups in one pass, as if each had had a pass of its own.
-
-It gives a GPU fewer and larger kernels. Only for compiled passes, which fuse its operations.
-"""
+"""Several BatchNorm batches in one pass, as if each had had its own. It gives a GPU fewer and larger kernels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn import functional as F
 
 
 class GroupedBatchNorm(nn.BatchNorm2d):
-    groups = 1
-    running_mean: Tensor
-    running_var: Tensor
+    affine_by_group: Sequence[tuple[Tensor, Tensor]] = ()
     num_batches_tracked: Tensor
     momentum: float
 
     def forward(self, maps: Tensor) -> Tensor:
-        if self.groups == 1 or not self.training:
+        if not self.affine_by_group:
             return super().forward(maps)
-        channels_last = maps.movedim(1, -1)
-        rows = channels_last.reshape(self.groups, -1, self.num_features).to(self.weight.dtype)
-        variance, mean = torch.var_mean(rows, dim=1, correction=0, keepdim=True)
-        self._track(mean[:, 0], variance[:, 0] * (rows.shape[1] / (rows.shape[1] - 1)))
-        # The bias by group, so that all the backward pass's sums have one shape, and fuse.
-        normalized = (rows - mean) * (self.weight * (variance + self.eps).rsqrt()) + self.bias.expand_as(mean)
-        return normalized.to(maps.dtype).view(channels_last.shape).movedim(-1, 1)
-
-    @torch.no_grad()
-    def _track(self, means: Tensor, variances: Tensor) -> None:
-        for running, of_groups in [(self.running_mean, means), (self.running_var, variances)]:
-            moved = running
-            for statistic in of_groups:
-                moved = moved.lerp(statistic, self.momentum)
-            running.copy_(moved)
-        self.num_batches_tracked += self.groups
+        groups = zip(maps.chunk(len(self.affine_by_group)), self.affine_by_group, strict=True)
+        statistics = self.running_mean, self.running_var
+        return torch.cat(
+            [F.batch_norm(group, *statistics, *affine, True, self.momentum, self.eps) for group, affine in groups]
+        )
 
 
-def _is_usual(norm: nn.Module) -> bool:
-    return type(norm) is nn.BatchNorm2d and norm.affine and norm.track_running_stats and norm.momentum is not None
+def _is_usual_norm(layer: nn.Module) -> bool:
+    is_plain = type(layer) in (nn.BatchNorm2d, GroupedBatchNorm)
+    return is_plain and bool(layer.affine and layer.track_running_stats) and layer.momentum is not None
 
 
-def group_norms(network: nn.Module) -> list[GroupedBatchNorm] | None:
-    """Teach the network's BatchNorm layers about groups. None, and no change, if one is of an unusual kind."""
-    norms = [module for module in network.modules() if isinstance(module, _BatchNorm)]
-    if not all(map(_is_usual, norms)):
-        return None
-    for norm in norms:
+def _may_mix_images(layer: nn.Module) -> bool:
+    """A user's own layer or hook might, as MixStyle does."""
+    is_foreign = not type(layer).__module__.startswith(("torch.", "timm.", "semalign."))
+    is_other_norm = "running_var" in layer._buffers and not _is_usual_norm(layer)
+    return is_foreign or is_other_norm or bool(layer._forward_hooks or layer._forward_pre_hooks)
+
+
+def can_take_groups(network: nn.Module) -> bool:
+    return not any(map(_may_mix_images, network.modules()))
+
+
+def _training_norms(network: nn.Module) -> list[GroupedBatchNorm]:
+    for norm in filter(_is_usual_norm, network.modules()):
         norm.__class__ = GroupedBatchNorm  # in place: its parameters and their names stay
-    return [norm for norm in norms if isinstance(norm, GroupedBatchNorm)]
+    return [norm for norm in network.modules() if isinstance(norm, GroupedBatchNorm) and norm.training]
 
 
 @contextmanager
-def in_groups(norms: Sequence[GroupedBatchNorm], groups: int) -> Iterator[None]:
-    for norm in norms:
-        norm.groups = groups
+def in_groups(network: nn.Module, groups: int) -> Iterator[None]:
+    """For one pass, whose images are that many equal groups, one after the other."""
+    if norms := _training_norms(network):
+        # Each group has its own view of all the parameters, so that their gradients are summed at once.
+        parameters: list[Tensor] = [parameter for norm in norms for parameter in (norm.weight, norm.bias)]
+        views = [row.split(list(map(len, parameters))) for row in torch.cat(parameters).expand(groups, -1)]
+        for number, norm in enumerate(norms):
+            norm.affine_by_group = [(view[2 * number], view[2 * number + 1]) for view in views]
+        torch._foreach_add_([norm.num_batches_tracked for norm in norms], groups)
     try:
         yield
     finally:
         for norm in norms:
-            norm.groups = 1
+            norm.affine_by_group = ()

@@ -21,6 +21,10 @@ class Head(nn.Module):
     def sample(self, features: Tensor) -> Tensor:
         return self(features)
 
+    def sample_groups(self, features: Tensor) -> Tensor:
+        """With a draw for each group."""
+        return torch.stack([self.sample(group) for group in features])
+
     def readout(self) -> Readout:
         return Readout(self.weight)
 
@@ -57,6 +61,10 @@ class StochasticHead(Head):
     def sample(self, features: Tensor) -> Tensor:
         return self._logits(features, self._perturbed(torch.randn_like(self.weight)))
 
+    def sample_groups(self, features: Tensor) -> Tensor:
+        weights = self._perturbed(torch.stack([torch.randn_like(self.weight) for _ in features]))
+        return self._logits(features, weights)
+
     def readout(self) -> Readout:
         weights = self.weight[None]
         if self.test_samples:  # the mean of the samples' logits is that of their unit weights
@@ -68,4 +76,4 @@ class StochasticHead(Head):
         return self.weight + F.softplus(self.rho - 4) * noise
 
     def _logits(self, features: Tensor, weight: Tensor) -> Tensor:
-        return F.linear(F.normalize(features, dim=-1), F.normalize(weight, dim=-1)) / self.temperature
+        return F.normalize(features, dim=-1) @ F.normalize(weight, dim=-1).mT / self.temperature

@@ -2,26 +2,42 @@
 
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from semalign.devices import gpus, warn_of_unseen_gpu
+from semalign.errors import SemAlignError
 from semalign.log import logger
 from semalign.study.grid import Run
 from semalign.study.sweep import Sweep
 
 _POLL_SECONDS = 0.2
 _VERBS = {"new": "Starting", "started": "Resuming", "to score": "Scoring again"}
+_TRY_GPUS = """
+from semalign import cli, devices
+cli.run_command(lambda: [devices.require_working(gpu) for gpu in devices.gpus()])
+"""
 
 
-def device_slots(runs_per_device: int) -> list[dict[str, str]]:
-    """The environment of each run that may go on at once."""
-    count = torch.cuda.device_count()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (visible.split(",") if visible else [str(index) for index in range(count)])[:count]
-    devices = [{"CUDA_VISIBLE_DEVICES": gpu.strip()} for gpu in gpus] or [{}]
+def usable_gpus() -> list[torch.device]:
+    """Refuses one that no run could use. Another process tries them, as this one would then hold on to them."""
+    if not (found := gpus()):
+        warn_of_unseen_gpu()
+    elif (trial := subprocess.run([sys.executable, "-c", _TRY_GPUS], capture_output=True, text=True)).returncode:
+        raise SemAlignError(_reason(trial.stderr, trial.returncode))
+    return found
+
+
+def device_slots(found: Sequence[torch.device], runs_per_device: int) -> list[dict[str, str]]:
+    """The environment of each run that may go on at once. GPUs of other makes count as one device."""
+    numbers = [str(gpu.index) for gpu in found if gpu.type == "cuda"]
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        numbers = visible.split(",")[: len(numbers)]
+    devices = [{"CUDA_VISIBLE_DEVICES": number.strip()} for number in numbers] or [{}]
     threads = max(1, torch.get_num_threads() // (len(devices) * runs_per_device))
     return [device | {"OMP_NUM_THREADS": str(threads)} for device in devices] * runs_per_device
 
@@ -43,7 +59,8 @@ def run_locally(sweep: Sweep, train_command: Sequence[str], slots: Sequence[dict
                     process.communicate()  # closes its stdin
                     ended += 1
                     if process.returncode:
-                        failures[run.folder] = _reason(_console(sweep, run), process.returncode)
+                        said = _console(sweep, run).read_text(encoding="utf-8", errors="replace")
+                        failures[run.folder] = _reason(said, process.returncode)
                     outcome = f"FAILED: {failures[run.folder]}" if process.returncode else "finished"
                     logger.info(f"[{ended}/{len(sweep.runs)}] {run.folder} {outcome}")
     finally:
@@ -71,9 +88,9 @@ def _start(sweep: Sweep, run: Run, command: Sequence[str], environment: dict[str
         )
 
 
-def _reason(console: Path, status: int) -> str:
+def _reason(said: str, status: int) -> str:
     if status < 0:
         return f"killed by signal {-status}"
-    lines = console.read_text(encoding="utf-8", errors="replace").strip().splitlines() or [f"exit status {status}"]
+    lines = said.strip().splitlines() or [f"exit status {status}"]
     start = next((number for number, line in enumerate(lines) if line.startswith("Error: ")), -1)
     return " ".join(lines[start:]).removeprefix("Error: ")

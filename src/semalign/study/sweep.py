@@ -1,7 +1,7 @@
 """A sweep's folder: which runs it plans, and which of them are done."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from semalign.log import only_from
 from semalign.runs.earlier_run import EarlierRun
 from semalign.runs.folder import RunFolder, read_result
 from semalign.runs.scored_images import scored_on
+from semalign.study.cache_size import cached_parts
 from semalign.study.grid import Run
 from semalign.study.plan import Planned, read_plan, write_plan
 
@@ -29,12 +30,19 @@ class Sweep:
         self.runs, self.folder, self._engine = runs, folder, engine
         self._planned: set[Planned] = set()
         self._begun: dict[Path, CfgNode] = {}
+        self._cached_parts: dict[Hashable, int] = {}
+        self.wants_gpu = False
         with only_from(logging.WARNING):
             self.states = {run.folder: self._check(run) for run in runs}
 
     @property
     def unfinished(self) -> list[Run]:
         return [run for run in self.runs if self.states[run.folder] != "finished"]
+
+    @property
+    def cache_bytes(self) -> int:
+        """Of the benchmarks' decoded images, whether or not they are there already."""
+        return sum(self._cached_parts.values())
 
     def arguments(self, run: Run) -> list[str]:
         """For `semalign train`."""
@@ -73,6 +81,8 @@ class Sweep:
             cfg = run_config(run.settings, {"OUTPUT_DIR": folder.path})
             check_settings(cfg)
         self._planned.add(Planned(cfg.DATASET.NAME, cfg.DATASET.NUM_LABELED, cfg.DATASET.TARGET_DOMAINS, cfg.SEED))
+        self._cached_parts |= cached_parts(cfg)
+        self.wants_gpu |= cfg.USE_CUDA
         if folder.record.exists():
             self._begun[run.folder] = cfg
         if folder.result.exists() and read_result(folder.result):

@@ -23,7 +23,7 @@ from semalign.methods.semalign.prototypes import (
     text_prototypes,
 )
 from semalign.methods.semalign.restyle import Restyle, phase_only, reduce_texture, swap_amplitude
-from semalign.methods.step import Batch, PseudoLabels, Step
+from semalign.methods.step import Batch, OfImages, PseudoLabels, Step
 from semalign.models.backbone import Backbone
 
 
@@ -89,21 +89,23 @@ class SemAlign(Method):
         return self.restyle(originals, rng) if self.restyle else originals
 
     def step(self, batch: Batch) -> Step:
-        def counted(values: Tensor) -> Tensor:
-            return batch.unlabeled(values) if self.settings.UNLABELED_ONLY else values
-
-        def scaled(means: dict[str, Tensor]) -> dict[str, Tensor]:
-            return {name: batch.scale * mean for name, mean in means.items()}
-
-        features = self.features(batch.weak)
-        pseudo = self.pseudo_label(counted(features))
-        terms = {"supervised": self.supervised_loss(batch, batch.labeled(features))}
-        terms = self.settled(terms | scaled(self._feature_terms(counted(features).flatten(0, 1), pseudo)))
-
-        strong_logits = counted(self.sampled_logits(self.features(batch.strong)))
+        terms, of_all = self._weak_terms(batch)
+        pseudo = self._counted(batch, of_all)
+        strong_logits = self._counted(batch, self.sampled_logits(self.features(batch.strong)))
         terms["unsupervised"] = self.consistency_loss(batch, strong_logits, pseudo)
         output_terms, k = self._output_terms(pseudo.logits, strong_logits)
-        return Step(terms | scaled(output_terms), self.pseudo_label(features), {"k": k})
+        return Step(terms | _scaled(batch, output_terms), of_all, {"k": k})
+
+    def _counted(self, batch: Batch, values: OfImages) -> OfImages:
+        """Of the images that the unsupervised terms count."""
+        return batch.unlabeled(values) if self.settings.UNLABELED_ONLY else values
+
+    def _weak_terms(self, batch: Batch) -> tuple[dict[str, Tensor], PseudoLabels]:
+        features = self.features(batch.weak)
+        pseudo = self.pseudo_label(features)
+        terms = {"supervised": self.supervised_loss(batch, batch.labeled(features))}
+        feature_terms = self._feature_terms(self._counted(batch, features).flatten(0, 1), self._counted(batch, pseudo))
+        return self.settled(terms | _scaled(batch, feature_terms)), pseudo
 
     def _feature_terms(self, features: Tensor, pseudo: PseudoLabels) -> dict[str, Tensor]:
         """L_feat, eq. 8."""
@@ -158,6 +160,10 @@ class SemAlign(Method):
         prototypes = _refining(state["prototypes.embeddings"], width, settings)
         prototypes.load_state_dict({key: state[f"prototypes.{key}"] for key in prototypes.state_dict()})
         return {"Before refinement": prototypes.embeddings, "After": prototypes().detach()}
+
+
+def _scaled(batch: Batch, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: batch.scale * mean for name, mean in means.items()}
 
 
 def _has_prototypes(settings: Mapping[str, Any]) -> bool:

@@ -38,22 +38,28 @@ def swap_amplitude(images: Tensor, donors: Tensor) -> Tensor:
     return _as_image(torch.fft.irfft2(_phase(images) * amplitude, s=images.shape[2:]))
 
 
-def _edges(images: Tensor) -> Tensor:
+def _across_images(images: Tensor) -> Tensor:
+    """The images in the channels' place and last in memory, where a CPU pools many at once."""
+    return images.transpose(0, 1).contiguous(memory_format=torch.channels_last)
+
+
+def _edges(brightness: Tensor) -> Tensor:
     """Both pixels of every pair of neighbours, diagonal ones too, between which the brightness jumps."""
-    brightness = F.avg_pool2d(grey(images).float(), 3, stride=1, padding=1, count_include_pad=False)
-    brighter, darker = (F.max_pool2d(sign * brightness, 3, stride=1, padding=1) - sign * brightness for sign in (1, -1))
+    blurred = F.avg_pool2d(brightness, 3, stride=1, padding=1, count_include_pad=False)
+    brighter, darker = (F.max_pool2d(each, 3, stride=1, padding=1) - each for each in (blurred, -blurred))
     return torch.maximum(brighter, darker) > _EDGE_JUMP
 
 
 def reduce_texture(images: Tensor) -> Tensor:
     """Fewer colours, then smoothing in which edge pixels neither change nor contribute."""
-    values = (images // _COLOUR_STEP).float() * (255 / (256 // _COLOUR_STEP - 1))
-    edges = _edges(images)
+    planes = _across_images(images)
+    values = (planes // _COLOUR_STEP) * (255 / (256 // _COLOUR_STEP - 1))
+    edges = _edges(_across_images(grey(planes.transpose(0, 1))))
     free = (~edges).float()
     neighbours = F.avg_pool2d(free, 3, stride=1, padding=1).clamp(min=1e-6)
     for _ in range(_SMOOTHING_ROUNDS):  # a wider kernel would reach across an edge
-        values = torch.where(edges, values, F.avg_pool2d(values * free, 3, stride=1, padding=1) / neighbours)
-    return _as_image(values)
+        values = torch.where(edges, values, F.avg_pool2d(values * free, 3, stride=1, padding=1).div_(neighbours))
+    return _as_image(values).transpose(0, 1)
 
 
 class Restyle(nn.Module):

@@ -1,0 +1,51 @@
+"""A ResNet's first maps are a third of all that it keeps for the backward pass. This keeps half as many."""
+
+from typing import Any
+
+import torch
+from timm.models import ResNet
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class _MaxPool(torch.autograd.Function):
+    """torch's own holds on to its input, though it needs only the shape, and to 64 bits for each maximum's place."""
+
+    @staticmethod
+    def forward(maps: Tensor, pool: nn.MaxPool2d) -> tuple[Tensor, Tensor]:
+        window = pool.kernel_size, pool.stride, pool.padding, pool.dilation
+        pooled, places = F.max_pool2d(maps, *window, ceil_mode=pool.ceil_mode, return_indices=True)
+        return pooled, places.short() if maps[0, 0].numel() <= 2**15 else places.int()
+
+    @staticmethod
+    def setup_context(context: Any, arguments: tuple[Tensor, nn.MaxPool2d], outputs: tuple[Tensor, Tensor]) -> None:
+        context.shape = arguments[0].shape
+        context.save_for_backward(outputs[1])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, None]:
+        (places,), (images, channels, height, width) = context.saved_tensors, context.shape
+        of_pixels = gradient.new_zeros(images, height * width, channels)
+        of_pixels.scatter_add_(1, places.long().flatten(2).mT, gradient.flatten(2).mT)
+        return of_pixels.mT.view(context.shape), None
+
+
+class _PoolingFirst(ResNet):
+    """ReLU and a maximum give the same in either order."""
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        if not (self.training and self._has_plain_stem()) or self.grad_checkpointing or torch.compiler.is_compiling():
+            return super().forward_features(images)
+        maps, _ = _MaxPool.apply(self.bn1(self.conv1(images)), self.maxpool)
+        return self.layer4(self.layer3(self.layer2(self.layer1(maps.relu_()))))
+
+    def _has_plain_stem(self) -> bool:
+        """Asked each time, as a method may replace a layer or watch it."""
+        layers = self.act1, self.maxpool
+        is_watched = any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
+        return tuple(map(type, layers)) == (nn.ReLU, nn.MaxPool2d) and not is_watched
+
+
+def pool_first(network: nn.Module) -> None:
+    if type(network) is ResNet:
+        network.__class__ = _PoolingFirst  # in place: its parameters and their names stay
