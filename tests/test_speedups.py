@@ -29,8 +29,8 @@ GROUPS = torch.from_numpy(np.random.default_rng(0).integers(80, size=(3, 4, 3, 3
 GROUPS += 80 * torch.arange(3, dtype=torch.uint8).view(3, 1, 1, 1, 1)
 
 
-def assert_same_training_pass(ours, plain):
-    features = [each.forward_groups(GROUPS) for each in (ours, plain)]
+def assert_same_training_pass(ours, plain, groups=GROUPS):
+    features = [each.forward_groups(groups) for each in (ours, plain)]
     for each in features:
         each.square().sum().backward()
     torch.testing.assert_close(*features)
@@ -84,6 +84,15 @@ def test_a_resnet_that_pools_first_trains_the_same():
     pools_first = backbone()
     pools_first.accelerate("fp32", compile=False)
     assert_same_training_pass(pools_first, backbone())
+
+
+def test_pooling_first_trains_the_same_in_bf16():
+    pools_first, plain = backbone().float(), backbone().float()
+    for each in (pools_first, plain):
+        each.accelerate("bf16", compile=False)
+    plain.network.act1.register_forward_hook(lambda *_: None)  # which keeps the stem's own order
+    pixels = torch.randint(256, (3, 4, 3, 96, 96), generator=torch.Generator().manual_seed(0))
+    assert_same_training_pass(pools_first, plain, pixels)
 
 
 @pytest.mark.parametrize("size", [(33, 31), (400, 340)])

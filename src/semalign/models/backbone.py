@@ -94,7 +94,7 @@ class Backbone(nn.Module):
             self._refuse_strides_over_one_column()
         self._dtype = _DTYPES[precision]
         self.shares_passes = not self.mean.is_cpu
-        if self.mean.is_cpu and precision == "fp32":  # in bf16 its backward pass is the slower one
+        if self.mean.is_cpu:
             pool_first(self.network)
         if compile:
             self._training_pass = torch.compile(Backbone._pass_in_precision, dynamic=False)

@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from timm.models import ResNet
 from torch import Tensor, nn
-from torch.nn import functional as F
+
+
+def _window(pool: nn.MaxPool2d) -> tuple[Any, ...]:
+    return pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode
 
 
 class _MaxPool(torch.autograd.Function):
@@ -13,21 +16,20 @@ class _MaxPool(torch.autograd.Function):
 
     @staticmethod
     def forward(maps: Tensor, pool: nn.MaxPool2d) -> tuple[Tensor, Tensor]:
-        window = pool.kernel_size, pool.stride, pool.padding, pool.dilation
-        pooled, places = F.max_pool2d(maps, *window, ceil_mode=pool.ceil_mode, return_indices=True)
+        pooled, places = torch.ops.aten.max_pool2d_with_indices(maps, *_window(pool))
         return pooled, places.short() if maps[0, 0].numel() <= 2**15 else places.int()
 
     @staticmethod
     def setup_context(context: Any, arguments: tuple[Tensor, nn.MaxPool2d], outputs: tuple[Tensor, Tensor]) -> None:
-        context.shape = arguments[0].shape
+        context.shape, context.pool = arguments[0].shape, arguments[1]
         context.save_for_backward(outputs[1])
 
     @staticmethod
     def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, None]:
-        (places,), (images, channels, height, width) = context.saved_tensors, context.shape
-        of_pixels = gradient.new_zeros(images, height * width, channels)
-        of_pixels.scatter_add_(1, places.long().flatten(2).mT, gradient.flatten(2).mT)
-        return of_pixels.mT.view(context.shape), None
+        (places,), backward = context.saved_tensors, torch.ops.aten.max_pool2d_with_indices_backward
+        dtype, device = gradient.dtype, gradient.device
+        unread = torch.empty(context.shape, dtype=dtype, device=device, memory_format=torch.channels_last)
+        return backward(gradient, unread, *_window(context.pool), places.long()), None
 
 
 class _PoolingFirst(ResNet):
