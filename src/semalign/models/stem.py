@@ -28,8 +28,11 @@ class _MaxPool(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, None]:
         (places,), backward = context.saved_tensors, torch.ops.aten.max_pool2d_with_indices_backward
         dtype, device = gradient.dtype, gradient.device
-        unread = torch.empty(context.shape, dtype=dtype, device=device, memory_format=torch.channels_last)
-        return backward(gradient, unread, *_window(context.pool), places.long()), None
+        of_maps = torch.empty(context.shape, dtype=dtype, device=device, memory_format=torch.channels_last)
+        arguments = gradient, of_maps, *_window(context.pool), places.long()  # the result stands in for the input
+        if torch.is_grad_enabled():  # a method wants a gradient of this gradient
+            return backward(*arguments), None
+        return backward.grad_input(*arguments, grad_input=of_maps), None
 
 
 class _PoolingFirst(ResNet):
