@@ -157,7 +157,8 @@ def test_groups_and_balance_follow_the_labels(cells, sampler, is_balanced):
 
 def test_every_choice_is_resolved_into_the_config_and_the_papers_file_gives_the_papers(images, tmp_path):
     train(images, tmp_path / "own", {"OPTIM.MAX_EPOCH": 1}, base=OWN)
-    assert [key for key, value in stored_config(tmp_path / "own").items() if value == "auto"] == ["DATASET.CACHE"]
+    left_to_the_machine = ["DATASET.CACHE", "TRAIN.WINOGRAD"]
+    assert [key for key, value in stored_config(tmp_path / "own").items() if value == "auto"] == left_to_the_machine
     flags = ["--dataset-config-file", "configs/datasets/folder_paper.yaml"]
     result = train(images, tmp_path / "paper", ON_D | {"OPTIM.MAX_EPOCH": 1}, *flags, base=OWN)
     assert result["steps"] == 18 // 4
