@@ -57,5 +57,6 @@ def require_working(device: torch.device) -> None:
 
 def sent_to(device: torch.device, values: NDArray[np.generic]) -> Tensor:
     """From pinned memory, a copy need not wait for the work that the GPU has queued."""
-    tensor = torch.from_numpy(values)
+    # Apple's GPUs have no float64.
+    tensor = torch.from_numpy(values.astype(np.float32) if values.dtype == np.float64 else values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

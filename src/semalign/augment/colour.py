@@ -19,7 +19,7 @@ def grey(images: Tensor) -> Tensor:
     return (red * (19595 / 2**16)).add_(green, alpha=38470 / 2**16).add_(blue, alpha=7471 / 2**16).add_(0.5).floor_()
 
 
-def box_sum(values: Tensor) -> Tensor:
+def _box_sum(values: Tensor) -> Tensor:
     """Of each 3 x 3 neighbourhood, with zeros outside the image."""
     rows = F.pad(values, (1, 1, 1, 1))
     rows = (rows[..., :-2] + rows[..., 1:-1]).add_(rows[..., 2:])
@@ -61,7 +61,7 @@ def contrast(images: Tensor, amount: Tensor) -> Tensor:
 def sharpness(images: Tensor, amount: Tensor) -> Tensor:
     smooth = images.float()
     # Pillow's SMOOTH kernel: ones around a five, with the border left as it is.
-    smooth[..., 1:-1, 1:-1] = box_sum(smooth).add_(smooth, alpha=4).div_(13).round_()[..., 1:-1, 1:-1]
+    smooth[..., 1:-1, 1:-1] = _box_sum(smooth).add_(smooth, alpha=4).div_(13).round_()[..., 1:-1, 1:-1]
     return _blend(smooth, images, amount)
 
 

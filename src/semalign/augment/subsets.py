@@ -10,8 +10,8 @@ from semalign.devices import sent_to
 
 
 def on_device_of(images: Tensor, values: NDArray[np.generic]) -> Tensor:
-    """Host values on the images' device. Apple's GPUs have no float64."""
-    return sent_to(images.device, values.astype(np.float32) if values.dtype == np.float64 else values)
+    """Host values on the images' device."""
+    return sent_to(images.device, values)
 
 
 def apply_where(

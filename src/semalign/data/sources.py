@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from semalign.data.benchmarks import DIGITS_DG, OFFICE_HOME, PACS, Benchmark
+
 
 @dataclass(frozen=True)
 class Source:
@@ -16,6 +18,10 @@ class Source:
 
 def _drive(file_id: str) -> str:
     return f"https://drive.google.com/uc?id={file_id}"
+
+
+def _archive(benchmark: Benchmark, file_id: str, marker: str) -> Source:
+    return Source(f"{benchmark.folder}.zip", _drive(file_id), benchmark.folder, marker, sum(benchmark.domain_sizes))
 
 
 def _splits(key: str, file_id: str, destination: str) -> Source:
@@ -34,15 +40,15 @@ def _adain(file: str, sha256: str) -> Source:
 
 SOURCES: dict[str, list[Source]] = {
     "pacs": [
-        Source("pacs.zip", _drive("1m4X4fROCCXMO0lRLrr6Zz9Vb3974NWhE"), "pacs", "images/art_painting", 9991),
+        _archive(PACS, "1m4X4fROCCXMO0lRLrr6Zz9Vb3974NWhE", "images/art_painting"),
         _splits("pacs", "1PSliZDI9D-_Wrr3tfRzGVtN2cpM1892p", "pacs/splits_ssdg"),
     ],
     "officehome": [
-        Source("office_home_dg.zip", _drive("1gkbf_KaxoBws-GWT3XIPZ7BnkqbAxIFa"), "office_home_dg", "art/train", 15588),
+        _archive(OFFICE_HOME, "1gkbf_KaxoBws-GWT3XIPZ7BnkqbAxIFa", "art/train"),
         _splits("officehome", "1hASLWAfkf4qj-WXU5cx9uw9rQDsDvSyO", "office_home_dg/splits_ssdg"),
     ],
     "digitsdg": [
-        Source("digits_dg.zip", _drive("15V7EsHfCcfbKgsDmzQKj_DfXt_XYp_P7"), "digits_dg", "mnist/train", 24000),
+        _archive(DIGITS_DG, "15V7EsHfCcfbKgsDmzQKj_DfXt_XYp_P7", "mnist/train"),
         _splits("digitsdg", "1ltgwO_HMnv9UudYmk3IfTaEUtDa2dLNF", "digits_dg/splits_ssdg"),
     ],
     "minidomainnet": [

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from semalign.models.networks import is_watched
+
 
 class GroupedBatchNorm(nn.BatchNorm2d):
     affine_by_group: Sequence[tuple[Tensor, Tensor]] = ()
@@ -32,7 +34,7 @@ def _may_mix_images(layer: nn.Module) -> bool:
     """A user's own layer or hook might, as MixStyle does."""
     is_foreign = not type(layer).__module__.startswith(("torch.", "timm.", "semalign."))
     is_other_norm = "running_var" in layer._buffers and not _is_usual_norm(layer)
-    return is_foreign or is_other_norm or bool(layer._forward_hooks or layer._forward_pre_hooks)
+    return is_foreign or is_other_norm or is_watched(layer)
 
 
 def can_take_groups(network: nn.Module) -> bool:

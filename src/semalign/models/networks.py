@@ -13,6 +13,11 @@ from semalign.models.towers import Architecture
 _WITH_THE_PREVIOUS = (99999,)  # as timm's own patterns say it
 
 
+def is_watched(layer: nn.Module) -> bool:
+    """By a hook, which expects the layer to be called as usual."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
+
+
 def create_network(
     name: str, size: Size, architecture: Architecture | None = None, *, pretrained: bool = False
 ) -> nn.Module:

@@ -6,6 +6,8 @@ import torch
 from timm.models import ResNet
 from torch import Tensor, nn
 
+from semalign.models.networks import is_watched
+
 
 def _window(pool: nn.MaxPool2d) -> tuple[Any, ...]:
     return pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode
@@ -47,8 +49,7 @@ class _PoolingFirst(ResNet):
     def _has_plain_stem(self) -> bool:
         """Asked each time, as a method may replace a layer or watch it."""
         layers = self.act1, self.maxpool
-        is_watched = any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
-        return tuple(map(type, layers)) == (nn.ReLU, nn.MaxPool2d) and not is_watched
+        return tuple(map(type, layers)) == (nn.ReLU, nn.MaxPool2d) and not any(map(is_watched, layers))
 
 
 def pool_first(network: nn.Module) -> None:
