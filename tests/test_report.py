@@ -49,14 +49,36 @@ def test_mean_deviation_gap_and_paired_interval(write, report):
         "10 labels a class",
         "FixMatch 73.0 ± 2.9\nSemAlign 82.0 ± 2.2",
         "FixMatch 77.1 (-4.1)\nSemAlign 81.8 (+0.2)",
-        f"SemAlign +9.0 [{low:+.1f}, {high:+.1f}]",
-        "SemAlign 73.0 ± 2.2 85.0 ± 2.2 94.0 ± 2.2 76.0 ± 2.2",
-        "FixMatch 2 63.0 75.0 84.0 66.0",
+        f"SemAlign +9.0 [{low:+.1f}, {high:+.1f}] (+8.0 to +10.0)",
+        "SemAlign 73.0 ± 2.2 85.0 ± 2.2 94.0 ± 2.2 76.0 ± 2.2 82.0 ± 2.2",
+        "FixMatch 2 63.0 75.0 84.0 66.0 72.0",
         "+0% +56%",
         "Precision: fp32",
     ]:
         assert expected in text
     assert not {"†", "‡"} & set(text)
+
+
+def test_any_row_can_be_the_baseline(write, report):
+    # Backwards, so that the pairs differ by 3, -9, 9 and -3 beyond their means' difference.
+    write("FixMatch + SC", 1, 78, TARGETS[::-1]), write("FixMatch + SC", 2, 77, TARGETS[::-1])
+    write("FixMatch + SC", 3, 0, TARGETS[:2])
+    text = report("--baseline", "FixMatch + SC", "--time")
+    assert "Paired difference from FixMatch + SC" in text and "Over FixMatch + SC" in text
+    assert "FixMatch -6.5 (-17.0 to +4.0)\nSemAlign +3.0 (-7.0 to +13.0)" in text
+    *_, row = csv.DictReader(report("--baseline", "FixMatch + SC†", "--format", "csv").splitlines())
+    _, high = stats.ttest_rel([80, 81], [78, 77]).confidence_interval()
+    figures = [float(row[name]) for name in ("difference", "margin", "least", "greatest", "paired_seeds")]
+    assert figures == pytest.approx([3, high - 3, -7, 13, 2], abs=1e-3)
+    assert "'FixMatch', 'FixMatch + SC', 'SemAlign'" in refusal(report, "--baseline", "SC")
+
+
+def test_a_setting_of_every_row_is_stated_once(write, report):
+    schedule = {"OPTIM.LR_SCHEDULER": "cosine_steps", "TRAINER.ERM.C_OPTIM.LR_SCHEDULER": "cosine_steps"}
+    write("ERM", 4, 50, departures=schedule), write("Mine", 4, 60, departures=schedule | {"OPTIM.LR": 1})
+    text = report("--seeds", 4)
+    assert "ERM 50.0\nMine† 60.0" in text
+    assert "paper's settings: OPTIM.LR_SCHEDULER cosine_steps.\n† Mine: OPTIM.LR 1.\n" in text + "\n"
 
 
 def test_missing_runs_are_counted_and_do_not_tilt_the_mean(write, report, tmp_path):

@@ -7,6 +7,7 @@ from semalign.cli import Parser, run_command
 from semalign.files import write_text
 from semalign.study import tables
 from semalign.study.results import read_columns
+from semalign.study.summary import choose_baseline
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -14,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("folders", nargs="+", type=Path, help="a sweep's --output-dir, or any folder of runs")
     parser.add_argument("--format", choices=["text", "markdown", "latex", "csv"], default="text")
     parser.add_argument("--output", type=Path, help="write to this file")
+    parser.add_argument("--baseline", metavar="ROW", help="the row that gains are taken over; default: FixMatch")
     parser.add_argument("--per-target", action="store_true", help="add each target's accuracy")
     parser.add_argument("--per-seed", action="store_true", help="add each run's accuracy")
     parser.add_argument("--time", action="store_true", help="add the time of an epoch, as in Table 3")
@@ -23,11 +25,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     columns = read_columns(args.folders, args.by, args.targets, args.seeds)
+    baseline = choose_baseline(columns, args.baseline)
     if args.format == "csv":
-        report = tables.as_csv(columns, per_target=args.per_target, per_seed=args.per_seed)
+        report = tables.as_csv(columns, baseline, per_target=args.per_target, per_seed=args.per_seed)
     else:
-        extras = {tables.target_table: args.per_target, tables.seed_table: args.per_seed, tables.time_table: args.time}
-        chosen = [*tables.main_tables(columns), *(make(each) for make in extras if extras[make] for each in columns)]
+        chosen = list(tables.main_tables(columns, baseline))
+        chosen += [tables.target_table(column) for column in columns if args.per_target]
+        chosen += [tables.seed_table(column) for column in columns if args.per_seed]
+        chosen += [tables.time_table(column, baseline) for column in columns if args.time]
         report = "\n\n".join(table.render(args.format) for table in chosen)
     if args.output:
         write_text(args.output, report + "\n")

@@ -15,6 +15,7 @@ _TABLE_2 = {
     "FixMatch + SC": 78.1,
     "SC + L_out": 78.3,
     "SC + L_out + Aug": 79.5,
+    "SemAlign, no language": 79.5,  # the same row, as small.yaml names it
     "SC + L_out + Aug + L_SA": 80.8,
     "SC + L_out + Aug + L_SA + L_con": 81.1,
     "SC + L_out + Aug + L_SA + L_orth": 81.2,
@@ -32,5 +33,5 @@ _ORDER = ["ERM", "FixMatch", *_TABLE_2, "StyleMatch", "FBC-SA", "DGWM", "UPCSC",
 
 def place_of(row: str) -> tuple[int, str]:
     """Sorts rows as the paper has them, with a method's variants after it and other methods last."""
-    family = row.partition(",")[0]
+    family = row if row in _ORDER else row.partition(",")[0]
     return _ORDER.index(family) if family in _ORDER else len(_ORDER), row

@@ -52,8 +52,6 @@ class Result:
     @classmethod
     def from_json(cls, path: Path, stored: dict[str, Any]) -> "Result":
         split = stored["split"]
-        settings = stored["departures"] | {"TRAIN.PRECISION": stored["precision"]}
-        settings.pop("DATASET.TABLE", None)  # its labels are part of the folder's identity
         has_all_labels = stored.get("all_labels", split["origin"] == "found") and stored["dataset"] not in BENCHMARKS
         is_held_out = stored["evaluated_on"] == "held-out source images"
         return cls(
@@ -70,7 +68,7 @@ class Result:
             accuracy=float(stored["accuracy"]),
             split=f"{split['sha256'][:12]} with {split['unlabeled']:,} unlabeled images",
             is_generated=split["origin"] == "generated",
-            settings={key: value if isinstance(value, str) else json.dumps(value) for key, value in settings.items()},
+            settings=_settings_of(stored),
             files=dict(stored.get("method_files", {})),
             predicts_only=stored.get("predicts_only"),
             epoch_seconds=statistics.median(epoch["seconds"] for epoch in stored["history"]),
@@ -91,6 +89,15 @@ def read_results(folders: Sequence[Path]) -> Iterable[Result]:
                 yield Result.from_json(path, stored)
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise SemAlignError(f"{path} is damaged ({error!r}). Delete it, and run its command again.") from None
+
+
+def _settings_of(stored: dict[str, Any]) -> dict[str, str]:
+    settings = stored["departures"] | {"TRAIN.PRECISION": stored["precision"]}
+    implied = {"DATASET.TABLE"}  # its labels are part of the folder's identity
+    if settings.get("OPTIM.LR_SCHEDULER") == "cosine_steps":  # the other optimisers follow it
+        implied |= {key for key in settings if key.endswith("_OPTIM.LR_SCHEDULER") and settings[key] == "cosine_steps"}
+    kept = {key: value for key, value in settings.items() if key not in implied}
+    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in kept.items()}
 
 
 def _folder_of(path: Path, stored: dict[str, Any]) -> Folder:

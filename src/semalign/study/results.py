@@ -4,6 +4,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,6 +48,12 @@ class Column:
     def results(self) -> list[Result]:
         return [result for row in self.rows.values() for result in row.values()]
 
+    @cached_property
+    def shared_keys(self) -> set[str]:
+        """The settings that describe the whole column, and not a row of it."""
+        common = self.results[0].settings.keys() - _differing_keys(self.results)
+        return {key for key in common if len(self.rows) > 1 or _is_protocol(key)}
+
     @property
     def is_the_papers_task(self) -> bool:
         return self.measure == TARGET and not self.sources
@@ -67,7 +74,7 @@ class Column:
         }
 
 
-def is_protocol(key: str) -> bool:
+def _is_protocol(key: str) -> bool:
     return key in _PROTOCOL_KEYS or (key.startswith(_PROTOCOL_SECTIONS) and key not in _OF_THE_OPTIMIZER)
 
 
@@ -118,7 +125,7 @@ def _folder_names(folders: set[Folder]) -> dict[str, str]:
 
 def _column(task: _Task, folder_name: str, results: list[Result], plans: dict[Path, set[Planned]]) -> Column:
     for key in _differing_keys(results):
-        if is_protocol(key):
+        if _is_protocol(key):
             cure = f"Report them apart, or add --by {key}."
             _refuse_mixture(results, lambda result, key=key: result.settings.get(key, _PAPERS), key, cure)  # type: ignore[misc]
     places = {(result.target, result.seed) for result in results}

@@ -6,11 +6,23 @@ from dataclasses import dataclass
 
 from scipy import stats
 
+from semalign.errors import SemAlignError, some
 from semalign.study import paper
 from semalign.study.results import Column
 
-BASELINE = "FixMatch"
+USUAL_BASELINE = "FixMatch"
 CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Over the baseline, on the seeds that both rows have on every target."""
+
+    difference: float
+    margin: float | None  # half its confidence interval
+    paired_seeds: int
+    least: float  # of any two runs with the same target and seed
+    greatest: float
 
 
 @dataclass(frozen=True)
@@ -20,29 +32,54 @@ class Summary:
     mean: float | None = None
     deviation: float | None = None
     paper: float | None = None
-    difference: float | None = None  # from the baseline, on the seeds that both have
-    margin: float | None = None  # half the difference's confidence interval
+    gain: Gain | None = None
 
     @property
     def gap(self) -> float | None:
         return None if self.mean is None or self.paper is None else self.mean - self.paper
 
 
-def summarize(row: str, columns: Sequence[Column], targets: Sequence[str] = ()) -> Summary:
+def choose_baseline(columns: Sequence[Column], name: str | None) -> str:
+    """A row, named as a table shows it. The usual one may be absent."""
+    rows = sorted({row for column in columns for row in column.rows})
+    if name is None:
+        return USUAL_BASELINE
+    if name not in rows and name.removesuffix("†") not in rows:
+        raise SemAlignError(f"No row is named {name!r}. --baseline takes one of: {some(map(repr, rows), 20)}.")
+    return name if name in rows else name.removesuffix("†")
+
+
+def summarize(
+    row: str, columns: Sequence[Column], targets: Sequence[str] = (), baseline: str = USUAL_BASELINE
+) -> Summary:
     """A row's figures in a column, or in the average of several."""
-    ours, baseline = (_seed_means(name, columns, targets) for name in (row, BASELINE))
-    differences = [ours[seed] - baseline[seed] for seed in ours if seed in baseline and row != BASELINE]
+    means = _seed_means(row, columns, targets)
     printed = [paper.ACCURACY.get((row, column.dataset, column.num_labeled)) for column in columns]
     is_in_the_paper = all(printed) and not targets and all(column.is_the_papers_task for column in columns)
     return Summary(
-        seeds=len(ours),
+        seeds=len(means),
         planned_seeds=len({seed for column in columns for seed in column.seeds}),
-        mean=statistics.fmean(ours.values()) if ours else None,
-        deviation=statistics.pstdev(ours.values()) if len(ours) > 1 else None,  # as Dassl's parser takes it
+        mean=statistics.fmean(means.values()) if means else None,
+        deviation=statistics.pstdev(means.values()) if len(means) > 1 else None,  # as Dassl's parser takes it
         paper=statistics.fmean(filter(None, printed)) if is_in_the_paper else None,
-        difference=statistics.fmean(differences) if differences else None,
-        margin=_margin(differences) if len(differences) > 1 else None,
+        gain=_gain(row, baseline, columns, targets) if row != baseline else None,
     )
+
+
+def _gain(row: str, baseline: str, columns: Sequence[Column], targets: Sequence[str]) -> Gain | None:
+    ours, theirs = (_seed_means(name, columns, targets) for name in (row, baseline))
+    by_seed = {seed: ours[seed] - theirs[seed] for seed in ours if seed in theirs}
+    if not by_seed:
+        return None
+    by_run = [
+        column.rows[row][target, seed].accuracy - column.rows[baseline][target, seed].accuracy
+        for column in columns
+        for target in targets or column.targets
+        for seed in by_seed
+    ]
+    differences = list(by_seed.values())
+    margin = _margin(differences) if len(differences) > 1 else None
+    return Gain(statistics.fmean(differences), margin, len(differences), min(by_run), max(by_run))
 
 
 def _seed_means(row: str, columns: Sequence[Column], targets: Sequence[str]) -> dict[int, float]:

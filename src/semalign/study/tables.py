@@ -2,16 +2,22 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from semalign import escaping
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.study import paper
 from semalign.study.result_files import ALL_LABELS, TARGET, Result
-from semalign.study.results import Column, is_protocol, short_key
-from semalign.study.summary import BASELINE, CONFIDENCE, Summary, summarize
+from semalign.study.results import Column, short_key
+from semalign.study.summary import CONFIDENCE, Summary, summarize
 
 _NOTHING = "–"
+_SEEDS_FOR_AN_INTERVAL = 3
+_CSV_COLUMNS = (
+    *("method", "dataset", "num_labeled", "target", "seed"),
+    *("mean", "deviation", "seeds", "planned_seeds", "paper", "gap", "difference", "margin"),
+    *("precision", "splits", "departures", "epoch_seconds", "column", "measure", "least", "greatest", "paired_seeds"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Table:
         return "\n".join([title, body, *notes])
 
 
-def main_tables(columns: Sequence[Column]) -> Iterator[Table]:
+def main_tables(columns: Sequence[Column], baseline: str) -> Iterator[Table]:
     """For each label budget: the accuracies, the gap to the paper, and the gain over the baseline."""
     by_budget = sorted(
         columns, key=lambda column: (column.num_labeled == ALL_LABELS, column.results[0].labels_per_class)
@@ -46,13 +52,14 @@ def main_tables(columns: Sequence[Column]) -> Iterator[Table]:
         spans = {_heading(column, group): [column] for column in group}
         if len({column.dataset for column in group}) == len(group) > 1:
             spans["Average"] = group
-        summaries = {row: [summarize(row, span) for span in spans.values()] for row in _rows_of(group)}
+        summaries = {row: [summarize(row, span, (), baseline) for span in spans.values()] for row in _rows_of(group)}
         header = ["Method", *(name + (_marks(span[0]) if len(span) == 1 else "") for name, span in spans.items())]
         of_what = "" if measure == TARGET else f" in {measure.lower()}"
+        cells = [each for row in summaries.values() for each in row]
         contents: list[tuple[str, Callable[[Summary], str], list[str]]] = [
-            (f"{measure} (%)", _accuracy, _notes(group, [each for row in summaries.values() for each in row])),
+            (f"{measure} (%)", _accuracy, _notes(group, cells)),
             ("The paper's accuracy (our gap to it)", _gap, []),
-            (f"Paired difference from {BASELINE}{of_what} [{CONFIDENCE:.0%} interval over seeds]", _difference, []),
+            (f"Paired difference from {baseline}{of_what}", _difference, _notes_on_gains(cells)),
         ]
         for title, show, notes in contents:
             rows = [[_marked_row(row, group), *map(show, each)] for row, each in summaries.items()]
@@ -61,61 +68,73 @@ def main_tables(columns: Sequence[Column]) -> Iterator[Table]:
 
 
 def target_table(column: Column) -> Table:
-    rows = [
-        [row, *(_accuracy(summarize(row, [column], [target])) for target in column.targets)]
-        for row in _rows_of([column])
-    ]
-    return Table(f"Each target: {_subject(column)}", ["Method", *column.targets], rows)
+    spans = _spans_of_targets(column)
+    rows = [[row, *(_accuracy(summarize(row, [column], span)) for _, span in spans)] for row in _rows_of([column])]
+    return Table(f"Each target: {_subject(column)}", ["Method", *(name for name, _ in spans)], rows)
 
 
 def seed_table(column: Column) -> Table:
-    rows = [
-        [row, str(seed), *(f"{runs[t, seed].accuracy:.1f}" if (t, seed) in runs else _NOTHING for t in column.targets)]
-        for row, runs in ((row, column.rows[row]) for row in _rows_of([column]))
-        for seed in column.seeds
-    ]
-    return Table(f"Each run: {_subject(column)}", ["Method", "Seed", *column.targets], rows)
+    spans, rows = _spans_of_targets(column), []
+    for row in _rows_of([column]):
+        means = [column.seed_means(row, span) for _, span in spans]
+        for seed in column.seeds:
+            rows.append([row, str(seed), *(f"{each[seed]:.1f}" if seed in each else _NOTHING for each in means)])
+    return Table(f"Each run: {_subject(column)}", ["Method", "Seed", *(name for name, _ in spans)], rows)
 
 
-def time_table(column: Column) -> Table:
+def _spans_of_targets(column: Column) -> list[tuple[str, list[str]]]:
+    each = [(target, [target]) for target in column.targets]
+    return [*each, ("Mean", column.targets)] if len(each) > 1 else each
+
+
+def time_table(column: Column, baseline: str) -> Table:
     """Table 3. An epoch's length depends on the target, so an overhead compares like runs only."""
-    baseline, printed, rows = column.rows.get(BASELINE, {}), paper.EPOCH_SECONDS, []
+    peers, printed, rows = column.rows.get(baseline, {}), paper.EPOCH_SECONDS, []
     for row in _rows_of([column]):
         runs = column.rows[row]
         ratios = [
-            run.epoch_seconds / baseline[place].epoch_seconds
+            run.epoch_seconds / peers[place].epoch_seconds
             for place, run in runs.items()
-            if place in baseline and baseline[place].device == run.device
+            if place in peers and peers[place].device == run.device
         ]
         seconds = statistics.fmean(run.epoch_seconds for run in runs.values())
         overhead = f"{statistics.fmean(ratios) - 1:+.0%}" if ratios else _NOTHING
-        papers = f"{printed[row] / printed[BASELINE] - 1:+.0%}" if row in printed else _NOTHING
+        papers = f"{printed[row] / printed[baseline] - 1:+.0%}" if {row, baseline} <= printed.keys() else _NOTHING
         rows.append([row, f"{seconds:.1f}", overhead, papers])
-    header = ["Method", "Seconds an epoch", f"Over {BASELINE}", "In the paper"]
+    header = ["Method", "Seconds an epoch", f"Over {baseline}", "In the paper"]
     devices = "; ".join(sorted({result.device for result in column.results}))
     return Table(f"Time: {column.title}, {column.budget}", header, rows, [f"Measured on: {devices}."])
 
 
-def as_csv(columns: Sequence[Column], *, per_target: bool, per_seed: bool) -> str:
+def as_csv(columns: Sequence[Column], baseline: str, *, per_target: bool, per_seed: bool) -> str:
     """One row for each cell, with plain numbers."""
-    figures = ["mean", "deviation", "seeds", "planned_seeds", "paper", "gap", "difference", "margin"]
-    header = ["method", "dataset", "num_labeled", "target", "seed", *figures]
-    rows: list[list[object]] = []
+    rows: list[dict[str, object]] = []
     for column in columns:
         for row in _rows_of([column]):
-            runs, start = column.rows[row], [row, column.dataset, column.num_labeled]
-            first = next(iter(runs.values()))
-            origin = "generated" if any(run.is_generated for run in runs.values()) else "found"
-            seconds = round(statistics.fmean(run.epoch_seconds for run in runs.values()), 2)
-            end = [first.settings["TRAIN.PRECISION"], origin, "; ".join(_departures(first, lambda _: True)), seconds]
-            end += [column.title, column.measure]
+            runs, facts = column.rows[row], _facts_of(row, column)
             for targets in [[], *([target] for target in column.targets if per_target)]:
-                summary = summarize(row, [column], targets)
-                values = [value if (value := getattr(summary, name)) is None else round(value, 3) for name in figures]
-                rows.append([*start, " ".join(targets or column.targets), "all", *values, *end])
-            for place in sorted(runs) if per_seed else []:
-                rows.append([*start, *place, round(runs[place].accuracy, 3), *[None] * (len(figures) - 1), *end])
-    return escaping.as_csv([*header, "precision", "splits", "departures", "epoch_seconds", "column", "measure"], rows)
+                summary = summarize(row, [column], targets, baseline)
+                figures = asdict(summary) | {"gap": summary.gap} | (asdict(summary.gain) if summary.gain else {})
+                rows.append(facts | figures | {"target": " ".join(targets or column.targets), "seed": "all"})
+            for target, seed in sorted(runs) if per_seed else []:
+                rows.append(facts | {"target": target, "seed": seed, "mean": runs[target, seed].accuracy})
+    cells = ([row.get(name) for name in _CSV_COLUMNS] for row in rows)
+    return escaping.as_csv(_CSV_COLUMNS, ([round(c, 3) if isinstance(c, float) else c for c in row] for row in cells))
+
+
+def _facts_of(row: str, column: Column) -> dict[str, object]:
+    runs = list(column.rows[row].values())
+    return {
+        "method": row,
+        "dataset": column.dataset,
+        "num_labeled": column.num_labeled,
+        "precision": runs[0].settings["TRAIN.PRECISION"],
+        "splits": "generated" if any(run.is_generated for run in runs) else "found",
+        "departures": "; ".join(_departures(runs[0], lambda _: True)),
+        "epoch_seconds": round(statistics.fmean(run.epoch_seconds for run in runs), 2),
+        "column": column.title,
+        "measure": column.measure,
+    }
 
 
 def _heading(column: Column, group: Sequence[Column]) -> str:
@@ -145,10 +164,21 @@ def _gap(summary: Summary) -> str:
 
 
 def _difference(summary: Summary) -> str:
-    if summary.difference is None:
+    if not (gain := summary.gain):
         return _NOTHING
-    middle, margin = summary.difference, summary.margin
-    return f"{middle:+.1f}" + ("" if margin is None else f" [{middle - margin:+.1f}, {middle + margin:+.1f}]")
+    text = f"{gain.difference:+.1f}"
+    if gain.margin is not None and gain.paired_seeds >= _SEEDS_FOR_AN_INTERVAL:
+        text += f" [{gain.difference - gain.margin:+.1f}, {gain.difference + gain.margin:+.1f}]"
+    return text + (f" ({gain.least:+.1f} to {gain.greatest:+.1f})" if gain.least < gain.greatest else "")
+
+
+def _notes_on_gains(cells: Sequence[Summary]) -> list[str]:
+    gains, notes = [cell.gain for cell in cells if cell.gain], []
+    if any(gain.paired_seeds >= _SEEDS_FOR_AN_INTERVAL for gain in gains):
+        notes.append(f"In square brackets, the {CONFIDENCE:.0%} interval over seeds.")
+    if any(gain.least < gain.greatest for gain in gains):
+        notes.append("In round brackets, the range over pairs of runs with the same target and seed.")
+    return [" ".join(notes)] if notes else []
 
 
 def _departures(result: Result, is_wanted: Callable[[str], bool]) -> list[str]:
@@ -157,12 +187,16 @@ def _departures(result: Result, is_wanted: Callable[[str], bool]) -> list[str]:
 
 
 def _own_settings(row: str, columns: Iterable[Column]) -> list[str]:
-    runs = [run for column in columns for run in column.rows.get(row, {}).values()]
-    return sorted({text for run in runs for text in _departures(run, lambda key: not is_protocol(key))})
+    found: set[str] = set()
+    for column in columns:
+        own_keys = {key for run in column.results for key in run.settings} - column.shared_keys
+        for run in column.rows.get(row, {}).values():
+            found.update(_departures(run, own_keys.__contains__))
+    return sorted(found)
 
 
 def _protocol_departures(column: Column) -> list[str]:
-    found = _departures(column.results[0], is_protocol)
+    found = _departures(column.results[0], column.shared_keys.__contains__)
     benchmark = BENCHMARKS.get(column.dataset)
     if benchmark and set(column.targets) != set(benchmark.domains):
         found.append(f"only {', '.join(column.targets)} as target")
