@@ -1,5 +1,7 @@
+import json
 import os
 import shutil
+import string
 from pathlib import Path
 
 import pytest
@@ -75,3 +77,26 @@ def trained(images, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     train(images, folder, {"OPTIM.MAX_EPOCH": 6, "TRAIN.CHECKPOINT_FREQ": 3})
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    """The real CLIP classes, with random weights and letters for tokens."""
+    from transformers import CLIPConfig, CLIPModel, CLIPTokenizer
+
+    folder = tmp_path_factory.mktemp("clip")
+    letters = string.ascii_lowercase + "."
+    tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
+    (folder / "vocab.json").write_text(json.dumps({token: number for number, token in enumerate(tokens)}))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    words = {"vocab_size": len(tokens), "bos_token_id": len(tokens) - 2, "eos_token_id": len(tokens) - 1}
+    torch.manual_seed(0)
+    model = CLIPModel(
+        CLIPConfig(
+            text_config=small | words, vision_config=small | {"image_size": 32, "patch_size": 16}, projection_dim=12
+        )
+    )
+    model.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"size": 32}')
+    return folder, model.eval(), CLIPTokenizer.from_pretrained(folder)

@@ -52,7 +52,8 @@ def test_the_command_needs_only_the_run_folder_and_goes_on_past_a_bad_file(own_i
     monkeypatch.delenv("PYTHONPATH", raising=False)
     ended = spawn("predict", (tmp_path / "run").rename(tmp_path / "moved"), tmp_path / "new", "--format", "jsonl")
     rows = [json.loads(line) for line in ended.stdout.splitlines()]
-    assert [(list(row), row["label"]) for row in rows] == [(["path", "label", "probability"], "fox")] * 6
+    assert [(row["label"], row["unsure"]) for row in rows] == [("fox", None)] * 6
+    assert list(rows[0]) == ["path", "label", "probability", "unsure"]
     assert (ended.returncode, ended.stderr.count("\n"), "empty.jpg" in ended.stderr) == (1, 1, True)
 
 

@@ -1,9 +1,7 @@
-import json
 import logging
 import os
 import random
 import shutil
-import string
 import sys
 from unittest import mock
 
@@ -14,34 +12,15 @@ from support import STUDY, config, make_folder, refusal, train
 from torch.nn import functional as F
 
 import semalign
+from semalign.config.keys import TEMPLATES
 from semalign.engine.backbones import backbone_of
 from semalign.errors import SemAlignError
 from semalign.methods.semalign import SemAlign
-from semalign.methods.semalign.prompts import TEMPLATES, class_prompts
 from semalign.methods.semalign.prototypes import text_prototypes
 from semalign.models import text
+from semalign.models.prompts import class_prompts
 
 PROMPTS = {"cat": ["a cat.", "art of the small cat."], "dog": ["a dog."]}
-
-
-@pytest.fixture(scope="module")
-def tiny_clip(tmp_path_factory):
-    """The real CLIP classes, with random weights and letters for tokens."""
-    from transformers import CLIPConfig, CLIPModel, CLIPTokenizer
-
-    folder = tmp_path_factory.mktemp("clip")
-    letters = string.ascii_lowercase + "."
-    tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
-    (folder / "vocab.json").write_text(json.dumps({token: number for number, token in enumerate(tokens)}))
-    (folder / "merges.txt").write_text("#version: 0.2\n")
-    small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    words = {"vocab_size": len(tokens), "bos_token_id": len(tokens) - 2, "eos_token_id": len(tokens) - 1}
-    torch.manual_seed(0)
-    model = CLIPModel(
-        CLIPConfig(text_config=small | words, vision_config=small | {"image_size": 32}, projection_dim=12)
-    )
-    model.save_pretrained(folder)
-    return folder, model.eval(), CLIPTokenizer.from_pretrained(folder)
 
 
 def test_clip_gives_the_normalised_mean_of_its_raw_projected_outputs(tiny_clip):

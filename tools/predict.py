@@ -1,5 +1,6 @@
 """Classify images with a trained model. An unreadable file is named at the end, and does not stop the others."""
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -9,17 +10,20 @@ from semalign import escaping
 from semalign.cli import Parser, positive, run_command
 from semalign.errors import SemAlignError, some
 
-_COLUMNS = ("path", "label", "probability")
+_COLUMNS = ("path", "label", "probability", "unsure")
+_AS_TEXT = {True: "true", False: "false", None: ""}
 
 
-def start_output(style: str, paths: Sequence[Path], labels: Sequence[str]) -> Callable[[str, str, float], str]:
+def start_output(
+    style: str, paths: Sequence[Path], labels: Sequence[str]
+) -> Callable[[str, str, float, bool | None], str]:
     """Print the header, and return what makes a row. A table's widths are known before any row is."""
     if style == "jsonl":
         return lambda *row: json.dumps(dict(zip(_COLUMNS, row, strict=True)))
     if style == "csv":
         print(escaping.as_csv(_COLUMNS, []))
-        return lambda *row: escaping.csv_line(row)
-    texts = [["path", *map(str, paths)], ["label", *labels], ["probability"]]
+        return lambda *row: escaping.csv_line([*row[:-1], _AS_TEXT[row[-1]]])
+    texts = [["path", *map(str, paths)], ["label", *labels], ["probability"], ["unsure"]]
     widths = [max(len(escaping.for_terminal(text)) for text in column) for column in texts]
 
     def line(*cells: str) -> str:
@@ -27,7 +31,7 @@ def start_output(style: str, paths: Sequence[Path], labels: Sequence[str]) -> Ca
         return "  ".join(padded).rstrip()
 
     print(line(*_COLUMNS), line(*("-" * width for width in widths)), sep="\n")
-    return lambda path, label, probability: line(path, label, f"{probability:.3f}")
+    return lambda path, label, probability, unsure: line(path, label, f"{probability:.3f}", _AS_TEXT[unsure])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -43,13 +47,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     from semalign.api import load  # torch is slow to import; --help should not wait
     from semalign.inference.prediction import images_at
 
-    paths = [path for place in places for path in images_at(place)]
+    # Each folder may have shifted on its own; files that were named one by one count as one set.
+    sets = []
+    for is_folder, group in itertools.groupby(places, Path.is_dir):
+        if is_folder:
+            sets += [(f"The images in {some([place])}", images_at(place)) for place in group]
+        else:
+            sets.append(("The named images", list(group)))
     model = load(args.run)
-    row = start_output(args.format, paths, model.class_names)
+    row = start_output(args.format, [path for _, paths in sets for path in paths], model.class_names)
     unreadable: list[SemAlignError] = []
-    for prediction in model.stream(iter(paths), unreadable.append):
-        for label, probability in list(prediction.probabilities.items())[: args.top_k]:
-            print(row(str(prediction.path), label, round(probability, 6)), flush=True)
+    for name, paths in sets:
+        for prediction in model.stream(iter(paths), unreadable.append, name):
+            for label, probability in list(prediction.probabilities.items())[: args.top_k]:
+                print(row(str(prediction.path), label, round(probability, 6), prediction.unsure), flush=True)
     if unreadable:
         raise SemAlignError("\n".join(map(str, unreadable)))
 

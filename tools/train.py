@@ -5,8 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from semalign.cli import Parser, add_data_flags, add_engine_flag, config_layers, run_command
+from semalign.config.keys import FIT
 from semalign.config.layers import last_given
-from semalign.config.tree import Settings
+from semalign.config.tree import Settings, without_the_papers_network
 from semalign.errors import SemAlignError
 from semalign.tools._plugin import plugin_for, required_plugin
 
@@ -44,6 +45,16 @@ def train(args: argparse.Namespace, layers: list[Settings]) -> None:
         builtin.train(run_config(*layers), only_build=args.no_train)
 
 
+def fit(args: argparse.Namespace, layers: list[Settings]) -> None:
+    from semalign.fitting import run  # likewise
+    from semalign.fitting.config import fit_config
+
+    *files, flags, pairs = layers
+    cfg = fit_config(*map(without_the_papers_network, files), flags, pairs)
+    if not args.no_train:
+        run.fit(cfg)
+
+
 def evaluate(args: argparse.Namespace, layers: list[Settings]) -> None:
     from semalign.engine import eval_only  # likewise
 
@@ -75,6 +86,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         run_dassls_own(trainer.removeprefix("dassl:"), args, layers)
     elif args.eval_only:
         evaluate(args, layers)
+    elif trainer == FIT:
+        fit(args, layers)
     else:
         train(args, layers)
 

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 from semalign.errors import SemAlignError
 
 if TYPE_CHECKING:
-    from semalign.api import load, train
+    from semalign.api import fit, load, train
 
-__all__ = ["SemAlignError", "load", "train"]
+__all__ = ["SemAlignError", "fit", "load", "train"]
 
 
 def __getattr__(name: str) -> Any:
     # torch takes seconds to import, and commands such as `report` never need it.
-    if name in ("load", "train"):
+    if name in ("fit", "load", "train"):
         from semalign import api
 
         return getattr(api, name)

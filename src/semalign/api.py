@@ -1,18 +1,77 @@
-"""The Python interface: `semalign.train` and `semalign.load`."""
+"""The Python interface: `semalign.fit`, `semalign.train` and `semalign.load`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from semalign.config.tree import flatten, read_settings
+from semalign.config.tree import flatten, read_settings, without_the_papers_network
 from semalign.data.benchmarks import dataset_config
+from semalign.data.readers import labels_in_all
 from semalign.devices import choose_device
 from semalign.engine import builtin
 from semalign.engine.configure import run_config
 from semalign.engine.runtime import callers_state_kept
+from semalign.fitting import distilling, run
+from semalign.fitting.config import class_settings, fit_config, table_settings
 from semalign.inference.loading import load_model
 from semalign.inference.prediction import Model
 from semalign.log import transcript
+from semalign.runs.folder import RunFolder, read_result
+
+
+def fit(
+    root: str | Path,
+    output_dir: str | Path,
+    *,
+    table: str | Path | None = None,
+    labels: str | Path | Sequence[str | Path] | None = None,
+    classes: str | Path | Sequence[str] | None = None,
+    source_domains: Sequence[str] | None = None,
+    target_domains: Sequence[str] | None = None,
+    labels_per_class: int | None = None,
+    seed: int | None = None,
+    backbone: str | Path | None = None,
+    distill: str | None = None,
+    dataset: str | Path = "folder",
+    settings: Mapping[str, Any] | None = None,
+) -> Model:
+    """Fit a model on frozen features as `semalign fit` does, and return it; with `distill`, return its student.
+
+    The arguments are the command's flags, and `settings` takes config keys. What is left out takes its default, or
+    its stored value in a fit's folder. Bad input raises `SemAlignError`.
+    """
+    arguments = {
+        "DATASET.ROOT": root,
+        "OUTPUT_DIR": output_dir,
+        "DATASET.SOURCE_DOMAINS": source_domains,
+        "DATASET.TARGET_DOMAINS": target_domains,
+        "SEED": seed,
+        "MODEL.BACKBONE.NAME": backbone,
+    }
+    given = flatten(settings or {})
+    own = {key: value for key, value in given.items() if not distill or key.startswith(distilling.OF_BOTH)}
+    with transcript(), callers_state_kept():
+        layers = [
+            without_the_papers_network(read_settings(dataset_config(str(dataset)))),
+            {key: value for key, value in arguments.items() if value is not None},
+            class_settings(_words(classes)),
+            table_settings(str(output_dir), str(root), str(table or ""), _words(labels)),
+            own,
+        ]
+        cfg = fit_config(*layers)
+        if labels_per_class is not None:
+            cfg = fit_config(*layers, {"DATASET.NUM_LABELED": labels_in_all(cfg, labels_per_class)})
+        student = distilling.student_config(cfg, distill, given) if distill else None
+        fitted = run.fit(cfg)
+        if student is None:
+            return Model(fitted.classifier, read_result(RunFolder(cfg.OUTPUT_DIR).result))
+        distilling.hand_over(student, fitted)
+        builtin.train(student)
+    return load(student.OUTPUT_DIR, use_cuda=student.USE_CUDA)
+
+
+def _words(given: str | Path | Sequence[str | Path] | None) -> list[str]:
+    return [str(given)] if isinstance(given, str | Path) else [str(each) for each in given or ()]
 
 
 def train(

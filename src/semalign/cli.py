@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from semalign.config.tree import Settings, from_pairs, read_settings
@@ -67,11 +68,17 @@ def add_data_flags(parser: Parser) -> None:
     parser.add_argument("--config-file", help="settings to layer over the paper's")
     parser.add_argument(
         "--trainer",
-        help="SemAlign (default), FixMatch, ERM, StyleMatch, FBCSA, DGWM, UPCSC, FILE.py:Name or dassl:NAME",
+        help="SemAlign (default), FixMatch, ERM, StyleMatch, FBCSA, DGWM, UPCSC, fit, FILE.py:Name or dassl:NAME",
     )
     parser.add_argument("--source-domains", nargs="+", help="default: all but the target")
     parser.add_argument("--target-domains", nargs="+", help="the unseen domain to test on")
     parser.add_argument("--seed", type=int, help="default: 1")
+
+
+def add_review_flags(parser: Parser, table: str) -> None:
+    parser.add_argument("run", type=Path, help="the --output-dir of a fit")
+    parser.add_argument("--output", type=Path, help=f"the table, with its page beside it; default: RUN/{table}")
+    parser.add_argument("--root", default="", help="where the images are now, if they have moved")
 
 
 def add_engine_flag(parser: Parser) -> None:

@@ -3,6 +3,22 @@
 from semalign.config.option import AUTO, Option, under
 
 TRANSFORMS = ("random_translation", "random_flip", "randaugment_fixmatch", "cutout", "normalize")
+FIT = "fit"  # TRAINER.NAME of a model from frozen features
+# The seven of CLIP's eighty that RISE uses, which the paper cites.
+TEMPLATES = (
+    "itap of a {}.",
+    "a bad photo of the {}.",
+    "a origami {}.",
+    "a photo of the large {}.",
+    "a {} in a video game.",
+    "art of the {}.",
+    "a photo of the small {}.",
+)
+PROMPT_OPTIONS = {
+    "TEMPLATES": Option(TEMPLATES, "prompts, with `{}` for the class name"),
+    "DESCRIPTIONS": Option("", "a YAML file of sentences for each class, used in their place", is_location=True),
+}
+FIT_OPTIONS = under("TRAINER.FIT", PROMPT_OPTIONS)
 
 
 def optimizer_options(learning_rate: float, max_epoch: int = 0) -> dict[str, Option]:
@@ -74,6 +90,8 @@ _DATASET = {
     "COLUMNS": Option(
         (), "its columns of path, label, domain and part; empty seeks the usual names", changes_result=False
     ),
+    "MORE_LABELS": Option((), "SSDGFolder: tables whose labels lie over the others", changes_result=False),
+    "CLASSES": Option((), "SSDGFolder: all the classes, where some have no label yet", changes_result=False),
     "LITERAL_LABELS": Option(False, "SSDGFolder: labels such as `-1` and `none` are classes", changes_result=False),
     "SEPARATE_COPIES": Option(False, "SSDGFolder: equal files have one label, and one side of every score"),
     "VAL_PERCENT": Option(0.1, "SSDGFolder: share of each source class held out", minimum=0, maximum=0.9),

@@ -63,6 +63,13 @@ def read_settings(name: str | Path) -> Settings:
     return {"DATASET.NAME": settings["DATASET.NAME"]} if settings == folder_defaults() else settings
 
 
+def without_the_papers_network(settings: Settings) -> Settings:
+    """A dataset's file names the paper's backbone and size, which are no choice of a fit's."""
+    if settings.get("MODEL.BACKBONE.NAME") != "resnet18":
+        return settings
+    return {key: value for key, value in settings.items() if not key.startswith(("MODEL.", "INPUT.SIZE"))}
+
+
 def _read_flat(file: Path) -> Settings:
     return flatten(read_yaml(file, only_text=True))
 

@@ -1,5 +1,6 @@
 """Decode each image once, into a memory-mapped file that every later run shares."""
 
+import json
 import os
 import shutil
 import time
@@ -14,11 +15,12 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from semalign import limits
+from semalign.data.by_content import ContentCache
 from semalign.data.dataset import Dataset
 from semalign.data.depth import Range, common_range
 from semalign.data.images import UnreadableImageError, read_as_dassl, undeclared_extent
 from semalign.data.preprocessing import Pixels, Preprocessing
-from semalign.files import atomic_file, cache_dir, cached, digest_of, read_cached, write_json
+from semalign.files import atomic_file, cache_dir, digest_of, read_cached, write_json
 from semalign.log import logger
 
 _CHUNK = 256  # images in memory at once
@@ -59,7 +61,7 @@ class ImageFiles:
             return self.preprocessing.resize(read_as_dassl(self.dataset.image_dir / path)), ""
         return self.preprocessing.pixels_of(self.dataset.image_dir / path)
 
-    def scan(self, findings: Findings) -> Iterator[Pixels]:
+    def scan(self, findings: Findings, title: str = "Decoding") -> Iterator[Pixels]:
         """Each image in turn. One that cannot be read is black, and is noted with the reason."""
 
         def decode_and_note(path: str) -> Pixels:
@@ -72,7 +74,7 @@ class ImageFiles:
                 findings.far_outside[path] = remark
             return pixels
 
-        bar = tqdm(total=len(self.paths), desc="Decoding", unit="image", leave=False, disable=None)
+        bar = tqdm(total=len(self.paths), desc=title, unit="image", leave=False, disable=None)
         with bar, ThreadPoolExecutor(max(1, self.workers)) as threads:
             for start in range(0, len(self.paths), _CHUNK):
                 for pixels in threads.map(decode_and_note, self.paths[start : start + _CHUNK]):
@@ -84,15 +86,16 @@ def training_range(dataset: Dataset, *, use_cache: bool = True) -> Range:
     """The range of the training images that are deep and declare no depth; empty if there are none."""
     if dataset.is_benchmark:
         return ()
-    paths = sorted(item.path for item in dataset.train)
-
-    def measure() -> dict[str, Range]:
-        bar = tqdm(paths, "Measuring", unit="image", leave=False, disable=None, delay=1)
-        extents = (undeclared_extent(dataset.image_dir / path) for path in bar)
-        return {"range": common_range([extent for extent in extents if extent])}
-
-    key = digest_of([dataset.digests[path] for path in paths])
-    return tuple((cached("ranges", key, measure) if use_cache else measure())["range"])
+    cache = ContentCache("ranges", "extents", is_on=use_cache)
+    paths = {dataset.digests[item.path]: item.path for item in dataset.train}
+    known = dict(cache.read(paths))
+    unknown = [digest for digest in paths if digest not in known]
+    bar = tqdm(unknown, "Measuring", unit="image", leave=False, disable=None, delay=1)
+    measured = {digest: json.dumps(undeclared_extent(dataset.image_dir / paths[digest])).encode() for digest in bar}
+    cache.write(measured)
+    known |= measured
+    extents = (json.loads(known[dataset.digests[item.path]]) for item in dataset.train)
+    return common_range([tuple(extent) for extent in extents if extent])
 
 
 def open_rows(files: ImageFiles, use_cache: bool | str) -> tuple[Pixels | ImageFiles, Findings]:

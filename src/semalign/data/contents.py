@@ -43,8 +43,9 @@ def read_contents(request: DataRequest) -> Contents:
             entries = _with_domains_as_parts(entries)
     else:
         paths, passed_over = list_folder(root, request.suffixes)
-        layout = find_layout(root, paths) if request.layout in (AUTO, "") else request.layout
-        entries = read_layout(root, paths, layout, literal=literal)
+        is_guessed, needs_labels = request.layout in (AUTO, ""), request.needs_labels and not request.more_labels
+        layout = find_layout(root, paths, needs_labels=needs_labels) if is_guessed else request.layout
+        entries = read_layout(root, paths, layout, literal=literal, needs_labels=needs_labels)
 
     if not literal and (missing := missing_labels({entry.class_name for entry in entries}, where) - {""}):
         entries = [entry._replace(class_name="") if entry.class_name in missing else entry for entry in entries]

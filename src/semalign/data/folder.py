@@ -9,7 +9,8 @@ from semalign.data.copies import one_label_each, pictures_in, report_copies, set
 from semalign.data.dataset import NO_LABEL, Copies, Dataset, Item, Split, choose_domains, report_gaps, with_labels
 from semalign.data.holdout import hold_out
 from semalign.data.listing import report_passed_over
-from semalign.data.names import ONE_DOMAIN, Entry, clean_name, part_mentioned, part_named
+from semalign.data.more_labels import read_more_labels
+from semalign.data.names import ONE_DOMAIN, Entry, check_spellings, clean_name, part_mentioned, part_named
 from semalign.data.request import DataRequest
 from semalign.data.splits import draw_split, labels_per_class, read_split, split_name, store_split
 from semalign.errors import SemAlignError, some
@@ -20,9 +21,14 @@ from semalign.log import logger
 def read_folder(request: DataRequest) -> Dataset:
     contents = read_contents(request)
     sources, targets = _sources_and_targets(contents, request)
-    train, val, test = _divide(contents.entries, sources, targets)
-    class_names = sorted({entry.class_name for entry in train + val + test} - {""})
+    class_names = _class_names(contents, sources, targets, request)
     _introduce(contents, class_names)
+    more = read_more_labels(request.more_labels, contents.root, contents.entries, class_names)
+    newly_labeled = {entry.path for entry in contents.entries if entry.path in more and not entry.class_name}
+    entries = [
+        entry._replace(class_name=more[entry.path]) if entry.path in more else entry for entry in contents.entries
+    ]
+    train, val, test = _divide(entries, sources, targets)
 
     pool, given_val, target = (as_items(entries, class_names) for entries in (train, val, test))
     # Without digests, no file is a copy of another.
@@ -30,11 +36,14 @@ def read_folder(request: DataRequest) -> Dataset:
     settled, disputed = one_label_each(pool + given_val, pictures)
     pool, given_val = settled[: len(pool)], with_labels(settled[len(pool) :])
     target, disputed_in_target = one_label_each(target, pictures)
+    # Labels that were added later join once the split is drawn, so that none is held out or hidden.
+    added = {item.path: item for item in with_labels(pool) if item.path in more}
+    pool = [item._replace(label=NO_LABEL) if item.path in newly_labeled else item for item in pool]
     listed = pool  # a stored split may name any of these
     scored, in_target = with_labels(target), pictures_in(target, pictures)
     pool, leaked = set_apart(pool, in_target, pictures)
     given_val, leaked_val = set_apart(given_val, in_target, pictures)
-    if len({item.label for item in pool} - {NO_LABEL}) < 2:
+    if request.needs_labels and len({item.label for item in with_labels([*pool, *added.values()])}) < 2:
         beside = f", besides the {len(leaked):,} that are copies of target images" if leaked else ""
         raise SemAlignError(f"The sources in {contents.root} need labeled images of two classes or more{beside}.")
     if targets and not scored:
@@ -53,15 +62,23 @@ def read_folder(request: DataRequest) -> Dataset:
         scored,
         contents.digests,
         layout=contents.layout,
-        content=digest_of(
-            sorted(f"{contents.digests[e.path]}/{e.class_name}/{e.domain}/{e.part}" for e in contents.entries)
-        ),
+        content=digest_of(sorted(f"{contents.digests[e.path]}/{e.class_name}/{e.domain}/{e.part}" for e in entries)),
         copies=Copies(of_target=leaked + leaked_val, two_labels=disputed + disputed_in_target),
         passed_over=contents.passed_over,
     )
     dataset = _with_split(dataset, listed, pictures, contents.domains, request)
     report_copies(dataset.copies, contents.digests)
-    return dataset
+    labeled = dataset.split.labeled + [added[item.path] for item in dataset.split.unlabeled if item.path in added]
+    unlabeled = [item for item in dataset.split.unlabeled if item.path not in added]
+    return replace(dataset, split=replace(dataset.split, labeled=labeled, unlabeled=unlabeled))
+
+
+def cells_of(request: DataRequest) -> int:
+    """How many classes there are, times the sources that have labels."""
+    contents = read_contents(request)
+    sources, targets = _sources_and_targets(contents, request)
+    labeled = {entry.domain for entry in _divide(contents.entries, sources, targets)[0] if entry.class_name}
+    return len(labeled) * len(_class_names(contents, sources, targets, request))
 
 
 def as_items(entries: list[Entry], class_names: list[str]) -> list[Item]:
@@ -95,6 +112,20 @@ def _sources_and_targets(contents: Contents, request: DataRequest) -> tuple[list
     return chosen, targets
 
 
+def _class_names(contents: Contents, sources: list[str], targets: list[str], request: DataRequest) -> list[str]:
+    """Those that have a label, and those that were named. Where each has names of its own, one is a slip."""
+    found = {entry.class_name for part in _divide(contents.entries, sources, targets) for entry in part} - {""}
+    named = {clean_name(name) for name in request.classes} - {""}
+    if found - named and named - found:
+        cure = "If its folders are domains of unlabeled images, add DATASET.LAYOUT domain. Else name"
+        raise SemAlignError(
+            f"{contents.root} has the classes {some(sorted(found - named))}, but not {some(sorted(named - found))}.\n"
+            f"{cure if contents.layout == 'class' else 'Name'} all the classes, spelt as they are there."
+        )
+    check_spellings(found | named, "classes", contents.root, only_case=request.literal_labels)
+    return sorted(found | named)
+
+
 def _divide(entries: list[Entry], sources: list[str], targets: list[str]) -> tuple[list[Entry], ...]:
     """Training, held-out and test images. A target is tested whole, and takes the place of any test part."""
     train = [entry for entry in entries if entry.domain in sources and entry.part in ("train", None)]
@@ -122,6 +153,10 @@ def _with_split(
     pool, val = dataset.train, dataset.val
     hides_labels = request.num_labeled >= 0
     labeled_domains = len({item.domain for item in with_labels(pool)})
+    if hides_labels and not labeled_domains:
+        raise SemAlignError(
+            f"The sources in {dataset.image_dir} have no labels to draw from. Ask for no number of them."
+        )
     per_class = labels_per_class(request.num_labeled, labeled_domains, len(dataset.class_names)) if hides_labels else 1
     val = val or hold_out(
         pool,
@@ -142,7 +177,7 @@ def _with_split(
     pool, twins = set_apart([item for item in pool if item not in held], pictures_in(val, pictures), pictures)
     split = Split(with_labels(pool), [item for item in pool if item.label == NO_LABEL], "found")
     if hides_labels:
-        split = draw_split(pool, dataset.class_names, per_class, request.seed)
+        split = draw_split(pool, dataset.class_names, per_class, request.seed, allow_short=not request.needs_labels)
     if file:
         store_split(file, split)
     return replace(dataset, split=split, val=val, copies=replace(dataset.copies, of_held_out=twins))

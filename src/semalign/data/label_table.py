@@ -52,7 +52,7 @@ _HEADERS = {
 def read_label_table(path: Path, column_names: Sequence[str] = (), *, literal: bool = False) -> list[Entry]:
     """`column_names` are those of the path, the label, the domain and the part; else the usual ones are sought."""
     columns, header, rows = _find_table(path, column_names)
-    cells = {role: [row[at] if at < len(row) else "" for _, row in rows] for role, at in columns.items()}
+    cells = {role: [_cell(row, at) for _, row in rows] for role, at in columns.items()}
     labels = _as_names(cells["label"], literal)
     domains = _as_names(cells.get("domain", [ONE_DOMAIN] * len(rows)), literal)
     parts = list(map(part_named, cells["part"])) if "part" in cells else [None] * len(rows)
@@ -77,6 +77,21 @@ def read_label_table(path: Path, column_names: Sequence[str] = (), *, literal: b
     if not entries:
         raise SemAlignError(f"{path} has no rows below its header. List the images there.")
     return list(entries.values())
+
+
+def header_of(path: Path) -> list[str]:
+    return [cell.strip().casefold() for cell in _find_table(path, ())[1]]
+
+
+def filled_labels(path: Path) -> list[tuple[str, str]]:
+    """The path and the label of each row that has a label, whatever else the table holds."""
+    columns, header, rows = _find_table(path, ())
+    paths, labels = ([_cell(row, columns[role]) for _, row in rows if row != header] for role in ("path", "label"))
+    return [pair for pair in zip(map(clean_path, paths), _as_names(labels, False), strict=True) if pair[1]]
+
+
+def _cell(row: list[str], at: int) -> str:
+    return row[at] if at < len(row) else ""
 
 
 def _find_table(path: Path, column_names: Sequence[str]) -> tuple[dict[str, int], list[str], list[Row]]:
@@ -158,7 +173,7 @@ def _choose_columns(
     """The user has named the columns of the first `named` roles."""
 
     def column(at: int) -> list[str]:
-        return [row[at].strip() if at < len(row) else "" for _, row in rows]
+        return [_cell(row, at).strip() for _, row in rows]
 
     def says_the_same(first: int, other: int) -> bool:
         pairs = set(zip(column(first), column(other), strict=True))

@@ -14,9 +14,11 @@ _COMPANIONS = {"mask", "masks", "seg", "segmentation", "segmentations", "annotat
 _COMPANIONS |= {"groundtruth", "depth", "thumbnails", "thumbs"}
 
 
-def find_layout(root: Path, paths: list[str]) -> str:
+def find_layout(root: Path, paths: list[str], *, needs_labels: bool = True) -> str:
     """The usual reading of these folders. Where another is as likely, the choice is the user's."""
     folders = Counter(tuple(path.split("/")[:-1]) for path in paths)
+    if not needs_labels and folders and all(len(steps) < 2 and all(map(says_unlabeled, steps)) for steps in folders):
+        return "any"
     labeled = {steps: count for steps, count in folders.items() if not any(map(says_unlabeled, steps))}
     # A test folder often has no classes, and may hold the most images.
     telling = {steps: n for steps, n in labeled.items() if not steps or part_named(steps[-1]) != "test"} or labeled
@@ -49,9 +51,11 @@ def find_layout(root: Path, paths: list[str]) -> str:
     return layout(usual(free))
 
 
-def read_layout(root: Path, paths: list[str], layout: str, *, literal: bool = False) -> list[Entry]:
+def read_layout(
+    root: Path, paths: list[str], layout: str, *, literal: bool = False, needs_labels: bool = True
+) -> list[Entry]:
     levels = layout.strip("/").split("/")
-    if levels.count("class") != 1 or levels.count("domain") > 1 or levels.count("split") > 1:
+    if any(levels.count(role) > 1 for role in ("class", "domain", "split")) or (needs_labels and "class" not in levels):
         raise SemAlignError(f"DATASET.LAYOUT {layout} must name the level of the class once, as in domain/class.")
     is_unlabeled = (lambda name: name.lower() in ("unlabeled", "unlabelled")) if literal else says_unlabeled
     expected = "/".join([*(f"<{level}>" if level in _ROLES else level for level in levels), "<image>"])
@@ -85,11 +89,11 @@ def _read_folders(steps: list[str], levels: list[str], is_unlabeled: Callable[[s
     domain = named.get("domain", "") if "domain" in levels else ONE_DOMAIN
     if is_unlabeled(domain):  # beside the domains, and perhaps with a folder for each
         domain = "".join(steps[levels.index("domain") + 1 :][:1])
-    is_bare_test = part == "test" and len(steps) <= levels.index("class")
+    is_bare_test = part == "test" and "class" in levels and len(steps) <= levels.index("class")
     fits = len(steps) == len(levels) or (len(steps) >= len(levels) - 1 and levels[-1] == "any")
     if part is None or not (fits or is_bare_test or unlabeled_at is not None):
         raise ValueError
-    label = named["class"] if fits and unlabeled_at is None else ""
+    label = named.get("class", "") if fits and unlabeled_at is None else ""
     return Entry("", label, domain, part if "split" in levels else None)
 
 

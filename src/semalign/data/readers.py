@@ -7,9 +7,9 @@ from yacs.config import CfgNode
 
 from semalign.config.option import AUTO
 from semalign.data.benchmarks import BENCHMARKS
-from semalign.data.dataset import Dataset
+from semalign.data.dataset import Dataset, choose_domains
 from semalign.data.digests import file_digests
-from semalign.data.folder import read_folder
+from semalign.data.folder import cells_of, read_folder
 from semalign.data.names import FOLDER
 from semalign.data.request import DataRequest
 from semalign.errors import SemAlignError, unknown
@@ -17,7 +17,7 @@ from semalign.errors import SemAlignError, unknown
 Reader = Callable[[CfgNode], Dataset]  # of the whole config, for one of Dassl's datasets may read any key
 
 READERS = {name: benchmark.read for name, benchmark in BENCHMARKS.items()} | {FOLDER: read_folder}
-_FOLDER_KEYS = ("TABLE", "COLUMNS", "LAYOUT", "SUFFIXES", "LITERAL_LABELS", "SEPARATE_COPIES")
+_FOLDER_KEYS = ("TABLE", "COLUMNS", "MORE_LABELS", "CLASSES", "LAYOUT", "SUFFIXES", "LITERAL_LABELS", "SEPARATE_COPIES")
 
 
 def read_dataset(cfg: CfgNode) -> Dataset:
@@ -31,6 +31,17 @@ def read_dataset(cfg: CfgNode) -> Dataset:
             raise SemAlignError(f"DATASET.{key} is for {FOLDER}, not {name}. Use configs/datasets/folder.yaml.")
     dataset = READERS[name](DataRequest.from_config(cfg))
     return dataset if dataset.digests else with_digests(dataset, use_cache=bool(cfg.DATASET.CACHE))
+
+
+def labels_in_all(cfg: CfgNode, per_class: int) -> int:
+    """The DATASET.NUM_LABELED that gives each class of each source so many."""
+    if per_class < 1:
+        raise SemAlignError(f"The labels for each class must be 1 or more, not {per_class}.")
+    request = DataRequest.from_config(cfg)
+    if benchmark := BENCHMARKS.get(request.name):
+        sources, _ = choose_domains(benchmark.domains, request.source_domains, request.target_domains)
+        return per_class * benchmark.num_classes * len(sources)
+    return per_class * cells_of(request)
 
 
 def with_digests(dataset: Dataset, *, use_cache: bool) -> Dataset:

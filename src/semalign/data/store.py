@@ -41,6 +41,9 @@ class ImageStore:
             self._places |= {path: (shard, row) for row, path in enumerate(paths)}
         self._starts = np.cumsum([0, *(shard.shape[0] for shard in self._shards)])
 
+    def __contains__(self, item: Item) -> bool:
+        return item.path in self._places
+
     def keep_on_gpu(self) -> None:
         """Move all pixels to the GPU if there is room, so that a step sends it indices only."""
         cached = [shard for shard in self._shards if isinstance(shard, np.ndarray)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from semalign.config.keys import SHARED_OPTIONS
+from semalign.config.keys import FIT, FIT_OPTIONS, SHARED_OPTIONS
 from semalign.config.layers import check_lists, last_given, merge
 from semalign.config.option import AUTO, Option, under
 from semalign.config.translation import DIALECTS, Dialect, Translator, trainers_options
@@ -37,7 +37,7 @@ def translator_for(method: type[Method], more_options: Mapping[str, Option] | No
 
 def settings_from(layers: Sequence[Mapping[str, Any]], translator: Translator) -> Settings:
     """A value for each of the translator's options: the last that a layer gives, or else its default."""
-    options, others = translator.options, trainers_options(map(translator_for, all_methods().values()))
+    options, others = translator.options, FIT_OPTIONS | trainers_options(map(translator_for, all_methods().values()))
     given = merge([translator.translate(layer) for layer in layers], options, others)
     if given.get("MODEL.INIT_WEIGHTS") and (earlier := RunFolder(given["MODEL.INIT_WEIGHTS"])).path.is_dir():
         given["MODEL.INIT_WEIGHTS"] = str(earlier.checkpoint())  # the rest of that folder may change
@@ -66,6 +66,8 @@ def run_config(*layers: Mapping[str, Any], more_options: Mapping[str, Option] | 
     if run is None or not run.folder.config.exists():
         return build_config(*layers, more_options=more_options)
     stored = run.settings_under(*layers)
+    if stored["TRAINER.NAME"] == FIT:
+        raise SemAlignError(f"{run.folder.path} holds a model of `semalign fit`. Choose another --output-dir.")
     is_named = any("TRAINER.NAME" in layer for layer in layers)
     if not is_named and split_reference(stored["TRAINER.NAME"])[0]:  # a folder never decides what code is run
         raise SemAlignError(f"{run.folder.path} was trained by your own code. Add --trainer {stored['TRAINER.NAME']}.")

@@ -15,10 +15,16 @@ _COORDINATES = ("SEED", "TRAINER.NAME", "DATASET.NAME", "DATASET.NUM_LABELED", "
 
 def departures(setup: Setup, expected: Mapping[str, Any] | None = None, most_bytes: int | None = None) -> Settings:
     """The settings that differ from the protocol's. `expected` has those that follow from the data."""
-    options, settings = setup.options, dict(setup.settings)
+    options, settings = setup.options, setup.settings
     protocol = {key: settings[key] for key in ("TRAINER.NAME", "DATASET.NAME", "DATASET.PROTOCOL", "OPTIM.MAX_EPOCH")}
     usual = flatten(build_config(protocol)) | dict(expected or {})
     usual |= {"DATASET.PROTOCOL": "paper", "OPTIM.MAX_EPOCH": options["OPTIM.MAX_EPOCH"].default}
+    return differences(setup, usual, most_bytes)
+
+
+def differences(setup: Setup, usual: Settings, most_bytes: int | None = None) -> Settings:
+    """The settings that bear on a result and are not the usual ones, less those that a table states anyway."""
+    options, settings = setup.options, dict(setup.settings)
     if PAPER_WEIGHTS.get(settings["MODEL.BACKBONE.NAME"]) == settings["MODEL.BACKBONE.WEIGHTS"]:
         settings["MODEL.BACKBONE.WEIGHTS"] = ""
 

@@ -1,20 +1,24 @@
-"""`train --eval-only`: each setting is honoured, agrees with the stored model, or is refused."""
+"""`evaluate` and `train --eval-only`: each setting is honoured, agrees with the stored model, or is refused."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from semalign.config.layers import last_given
+from semalign.config.keys import SHARED_OPTIONS
+from semalign.config.layers import last_given, merge
 from semalign.config.option import AUTO, Option
 from semalign.config.tree import Settings, flatten
 from semalign.data.readers import Reader, read_dataset
 from semalign.engine.configure import build_config, translator_for
+from semalign.engine.evaluation import Evaluation
 from semalign.engine.scores import log_scores
-from semalign.engine.stored_model import StoredModel
+from semalign.engine.stored_model import StoredModel, evaluation_of_export
 from semalign.errors import SemAlignError
 from semalign.fingerprints import fingerprint
+from semalign.inference.loading import is_export
 from semalign.log import transcript
 from semalign.methods import find_method
 from semalign.methods.lookup import shipped_methods
+from semalign.models.classifier import Classifier
 from semalign.runs.earlier_run import EarlierRun
 from semalign.runs.folder import RunFolder
 
@@ -48,6 +52,18 @@ def evaluate(
         if any("OUTPUT_DIR" in layer for layer in [*files, typed]) and not output.record.exists():
             output.path.mkdir(parents=True, exist_ok=True)
             log.flush_to(output.log)
+
+
+def evaluation_of(model: Path, typed: Settings) -> tuple[Classifier, Evaluation]:
+    """Of a run folder's model or of an export, on the images that the settings name."""
+    options = {key: option for key, option in SHARED_OPTIONS.items() if key.startswith(_HONOURED)}
+    if unheeded := [key for key in typed if key in SHARED_OPTIONS and key not in options]:
+        raise SemAlignError(f"{unheeded[0]} has no bearing on a stored model's score. Leave it out.")
+    given = merge([typed], options, {})
+    if is_export(model):
+        return evaluation_of_export(model.expanduser(), given)
+    stored = StoredModel(model, given)
+    return stored.classifier, stored.evaluation
 
 
 def _honoured(

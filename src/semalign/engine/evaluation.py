@@ -1,12 +1,12 @@
-"""The one way from a model to its figures. Both hosts, `--eval-only` and the page take it."""
+"""The one way from a model to its figures. Both hosts, a fit, `evaluate`, `--eval-only` and the page take it."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 from semalign.data.copies import pictures_in
-from semalign.data.dataset import Item
+from semalign.data.dataset import Dataset, Item
 from semalign.engine.pixels import DatasetPixels
 from semalign.engine.scores import Scores, score
 from semalign.errors import SemAlignError, some
@@ -21,18 +21,28 @@ class Evaluation:
     """`items` are the images behind the headline accuracy, and `evaluated_on` names them."""
 
     def __init__(
-        self, classifier: Classifier, pixels: DatasetPixels, test_split: str, batch_size: int, evaluated_on: str = ""
+        self, dataset: Dataset, score: Callable[[Sequence[Item]], Scores], test_split: str, evaluated_on: str = ""
     ) -> None:
-        self._classifier, self._pixels, self._batch_size = classifier, pixels, batch_size
-        self._dataset = pixels.dataset.unseen_at_the_start()
+        self._dataset, self._score = dataset.unseen_at_the_start(), score
         self.items, usual_name = reported_images(self._dataset, test_split)
         self.evaluated_on = evaluated_on or usual_name
+
+    @classmethod
+    def of_pixels(
+        cls, classifier: Classifier, pixels: DatasetPixels, test_split: str, batch_size: int, evaluated_on: str = ""
+    ) -> "Evaluation":
+        def from_their_store(items: Sequence[Item]) -> Scores:
+            return score(
+                classifier, pixels.evaluation if items[0] in pixels.evaluation else pixels.train, items, batch_size
+            )
+
+        return cls(pixels.dataset, from_their_store, test_split, evaluated_on)
 
     @cached_property
     def scores(self) -> Scores:
         if not self.items:
             raise SemAlignError(f"Can evaluate on {self.evaluated_on}. Name --target-domains, or another --root.")
-        return score(self._classifier, self._pixels.evaluation, self.items, self._batch_size)
+        return self._score(self.items)
 
     @cached_property
     def held_out_scores(self) -> Scores:
@@ -40,7 +50,7 @@ class Evaluation:
             raise SemAlignError("There are no held-out source images to evaluate on. Raise DATASET.VAL_PERCENT.")
         if self.items is self._dataset.val:
             return self.scores
-        return score(self._classifier, self._pixels.evaluation, self._dataset.val, self._batch_size)
+        return self._score(self._dataset.val)
 
     def announced_scores(self) -> Scores:
         """The scores, once the log has said what they are of and what they hide."""
@@ -51,7 +61,7 @@ class Evaluation:
     def figures(self) -> dict[str, Any]:
         """A training run's, under their keys in its result. It may have nothing to be scored on."""
         logger.info(f"Evaluate on {self.evaluated_on}")
-        names = self._classifier.class_names
+        names = self._dataset.class_names
         figures: dict[str, Any] = {
             "accuracy": self.scores.accuracy if self.items else None,
             "balanced_accuracy": self.scores.balanced_accuracy if self.items else None,
@@ -63,8 +73,7 @@ class Evaluation:
         figures |= self._caveats() if self.items else {"unscored_classes": names, "scored_copies": 0}
         if len({item.label for item in self.items}) < 2:  # too little to show a model that has one answer
             probed = _some_of_each(self._dataset.split.labeled)
-            scores = score(self._classifier, self._pixels.train, probed, self._batch_size)
-            figures["predicts_only"] = _only_prediction(scores, names)
+            figures["predicts_only"] = _only_prediction(self._score(probed), names) if probed else None
         return figures
 
     def _held_out_by_source(self) -> dict[str, float]:

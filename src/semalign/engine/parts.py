@@ -31,7 +31,8 @@ def loop_of(cfg: CfgNode, method: Method, dataset: Dataset, store: ImageStore) -
     epoch_steps = cfg.TRAIN.EPOCH_STEPS or batches.pass_steps(cfg.TRAIN.COUNT_ITER)
     scheduled = epoch_steps * cfg.OPTIM.MAX_EPOCH
     timeline = Timeline(epoch_steps, min(scheduled, cfg.TRAIN.MAX_STEPS or scheduled))
-    method.before_training(RunSize(len(dataset.train), batches.groups, timeline.steps))
+    digests = [dataset.digests[item.path] for item in dataset.train]
+    method.before_training(RunSize(len(digests), batches.groups, timeline.steps, digests))
     method.to(store.device)
     is_fp16 = cfg.TRAIN.PRECISION == "fp16"
     optimizers = Optimizers(method, cfg.OPTIM, layer_decay=cfg.MODEL.BACKBONE.LAYER_DECAY, is_fp16=is_fp16)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from semalign.data.cache import Findings
 from semalign.data.dataset import Dataset
 from semalign.data.preprocessing import Preprocessing
 from semalign.data.store import ImageStore, Storage
@@ -25,23 +26,27 @@ class DatasetPixels:
         self.train = ImageStore(dataset, dataset.train if for_training else [], whole, storage)
         self.evaluation = ImageStore(dataset, dataset.val + dataset.test, preprocessing, storage)
         findings = self.train.findings | self.evaluation.findings
-        unreadable = findings.unreadable
-        message = f"Cannot read {len(unreadable):,} of the images in {dataset.image_dir}: {_examples(unreadable)}."
-        if unreadable and not skip_unreadable:
-            raise SemAlignError(
-                f"{message}\n`semalign check` lists all. Repair them, or add DATASET.SKIP_UNREADABLE True."
-            )
-        self.dataset = dataset.without(unreadable)
-        if emptied := {item.domain for item in dataset.test} - {item.domain for item in self.dataset.test}:
-            raise SemAlignError(f"{message}\nThat leaves no image of {some(sorted(emptied))} to test on. Repair them.")
-        if unreadable:
-            logger.warning(f"{message} They are left out.")
+        self.dataset = readable_part(dataset, findings, skip_unreadable=skip_unreadable)
         self.far_outside = sorted(findings.far_outside)
-        if self.far_outside:
-            logger.warning(
-                f"Images far outside the model's range, which it sees as dark or clipped: {len(self.far_outside):,}. "
-                f"{_examples(findings.far_outside)}."
-            )
+
+
+def readable_part(dataset: Dataset, findings: Findings, *, skip_unreadable: bool) -> Dataset:
+    """Says what decoding found, and refuses what cannot be passed over."""
+    unreadable = findings.unreadable
+    message = f"Cannot read {len(unreadable):,} of the images in {dataset.image_dir}: {_examples(unreadable)}."
+    if unreadable and not skip_unreadable:
+        raise SemAlignError(f"{message}\n`semalign check` lists all. Repair them, or add DATASET.SKIP_UNREADABLE True.")
+    readable = dataset.without(unreadable)
+    if emptied := {item.domain for item in dataset.test} - {item.domain for item in readable.test}:
+        raise SemAlignError(f"{message}\nThat leaves no image of {some(sorted(emptied))} to test on. Repair them.")
+    if unreadable:
+        logger.warning(f"{message} They are left out.")
+    if findings.far_outside:
+        logger.warning(
+            f"Images far outside the model's range, which it sees as dark or clipped: {len(findings.far_outside):,}. "
+            f"{_examples(findings.far_outside)}."
+        )
+    return readable
 
 
 def _examples(reasons: dict[str, str]) -> str:

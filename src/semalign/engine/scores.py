@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+from scipy import stats
 from torch import Tensor
 from tqdm import tqdm
 
@@ -25,6 +26,12 @@ class Scores:
     logits: Tensor
     labels: Tensor
 
+    @classmethod
+    @torch.no_grad()
+    def of(cls, classifier: Classifier, features: Tensor, items: Sequence[Item]) -> "Scores":
+        logits = classifier.logits_of(features.to(classifier.weight.device))
+        return cls(features.cpu(), logits.cpu(), torch.tensor([item.label for item in items]))
+
     @property
     def right(self) -> Tensor:
         return self.logits.argmax(1) == self.labels
@@ -38,6 +45,17 @@ class Scores:
         """The mean over the classes that have images."""
         labels = self.labels.tolist()
         return statistics.fmean(self.by_group(labels, sorted(set(labels))).values())
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's, at 95%: for new images that are drawn as these were."""
+        low, high = stats.binomtest(int(self.right.sum()), len(self.labels)).proportion_ci(method="wilson")
+        return 100 * float(low), 100 * float(high)
+
+    def confusions(self) -> list[tuple[tuple[int, int], int]]:
+        """Each true and wrongly predicted class with its count, the most frequent first."""
+        pairs = zip(self.labels.tolist(), self.logits.argmax(1).tolist(), strict=True)
+        return Counter(sorted(pair for pair in pairs if pair[0] != pair[1])).most_common()
 
     def per_class(self, class_names: Sequence[str]) -> dict[str, float]:
         return self.by_group([class_names[label] for label in self.labels.tolist()], class_names)
@@ -53,7 +71,7 @@ def score(classifier: Classifier, store: ImageStore, items: Sequence[Item], batc
     classifier.eval()
     starts = tqdm(range(0, len(items), batch_size), desc="Evaluating", leave=False, disable=None)
     features = torch.cat([classifier.backbone(store.load(items[start : start + batch_size])) for start in starts])
-    return Scores(features.cpu(), classifier.logits_of(features).cpu(), torch.tensor([item.label for item in items]))
+    return Scores.of(classifier, features, items)
 
 
 def log_scores(scores: Scores, class_names: Sequence[str], per_class: bool) -> None:

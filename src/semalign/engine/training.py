@@ -123,7 +123,9 @@ class Training:
     @property
     def evaluation(self) -> Evaluation:
         """Of the model as it is now."""
-        return Evaluation(self.classifier, self.pixels, self.cfg.TEST.SPLIT, self.cfg.DATALOADER.TEST.BATCH_SIZE)
+        return Evaluation.of_pixels(
+            self.classifier, self.pixels, self.cfg.TEST.SPLIT, self.cfg.DATALOADER.TEST.BATCH_SIZE
+        )
 
     @contextmanager
     def opened(self, *, write_log: bool = True) -> Iterator[None]:

@@ -41,7 +41,9 @@ def unseen_images(
             return dataset, reported_images(dataset.unseen_at_the_start(), test_split)[1]
 
     if request.name == FOLDER:
-        dataset, name = _labeled_folder(run, request, test_split, given, class_names)
+        contents = _read_as_stored_or_afresh(run, request, given, class_names)
+        sources, targets = (run.identity[key] for key in _DOMAINS)
+        dataset, name = labeled_folder(contents, class_names, given, test_split, sources, targets)
     else:
         dataset = read(frozen(flatten(cfg) | {_DOMAINS[0]: given.get(_DOMAINS[0], ())}))
         name = reported_images(dataset, test_split)[1]
@@ -71,12 +73,14 @@ def _without_trained(run: EarlierRun, dataset: Dataset, name: str, root: str, te
     return replace(dataset, val=val, test=test, copies=replace(dataset.copies, trained_on=seen)), name
 
 
-def _labeled_folder(
-    run: EarlierRun, request: DataRequest, test_split: str, given: Settings, class_names: list[str]
+def labeled_folder(
+    contents: Contents, class_names: list[str], given: Settings, test_split: str, sources: list[str], targets: list[str]
 ) -> tuple[Dataset, str]:
-    """Any folder or table whose classes the model knows. It need not have them all, nor anything to train on."""
-    contents = _read_as_stored_or_afresh(run, request, given, class_names)
-    entries, name = _choose(contents, run, test_split, given)
+    """Any folder or table whose classes the model knows. It need not have them all, nor anything to train on.
+
+    `sources` and `targets` are those that the model had.
+    """
+    entries, name = _choose(contents, targets, test_split, given)
     _refuse_other_classes(entries, class_names, contents.root)
     report_passed_over(contents.root, contents.passed_over)
     items, disputed = one_label_each(as_items(entries, class_names), contents.digests)
@@ -84,11 +88,10 @@ def _labeled_folder(
     labeled = with_labels(items)
     if not labeled:
         raise SemAlignError(f"There is no labeled image to score in {name}. `semalign predict` needs no labels.")
-    sources = run.identity["DATASET.SOURCE_DOMAINS"]
-    targets = sorted({item.domain for item in labeled} - set(sources))
+    scored_domains = sorted({item.domain for item in labeled} - set(sources))
     val, test = (labeled, []) if test_split == "val" else ([], labeled)
     no_split = Split([], [], "found")
-    return Dataset(contents.root, class_names, sources, targets, no_split, val, test, contents.digests), name
+    return Dataset(contents.root, class_names, sources, scored_domains, no_split, val, test, contents.digests), name
 
 
 def _read_as_stored_or_afresh(
@@ -109,7 +112,7 @@ def _read_as_stored_or_afresh(
     return read_contents(replace(request, table=table, columns=columns, layout=layout))
 
 
-def _choose(contents: Contents, run: EarlierRun, test_split: str, given: Settings) -> tuple[list[Entry], str]:
+def _choose(contents: Contents, usual_targets: list[str], test_split: str, given: Settings) -> tuple[list[Entry], str]:
     """The domains that were asked for; else the run's target, or a test part, if the folder has one; else all."""
     entries, domains = contents.entries, contents.domains
     has_parts = any(entry.part == "test" for entry in entries)
@@ -118,8 +121,8 @@ def _choose(contents: Contents, run: EarlierRun, test_split: str, given: Setting
     for name in targets or sources:
         if name not in domains:
             raise unknown("domain", name, domains)
-    if not (targets or sources) and set(run.identity[_DOMAINS[1]]) <= set(domains):
-        targets = run.identity[_DOMAINS[1]]
+    if not (targets or sources) and set(usual_targets) <= set(domains):
+        targets = usual_targets
     if test_split == "val":
         sources, targets = sources or [name for name in domains if name not in targets], []
     if named := targets or sources:

@@ -1,25 +1,18 @@
 """A run's figures as files, and as one HTML page that needs no other file."""
 
-import base64
-import io
 from collections.abc import Iterator, Sequence
-from html import escape
-from importlib import resources
 from pathlib import Path
-from string import Template
 
 from matplotlib.figure import Figure
 from PIL import Image
 
-from semalign.escaping import for_terminal
-from semalign.figures import charts, sheets
+from semalign.figures import charts, markup, sheets
 from semalign.figures.canvas import as_png
 from semalign.figures.lettering import lettering
 from semalign.figures.stored_run import StoredRun
-from semalign.files import atomic_file, write_text
+from semalign.files import atomic_file
 
 _MISTAKES = 24
-_THUMBNAIL = 160
 _SECTIONS = {
     "curves": (
         "Training",
@@ -51,22 +44,20 @@ def write_page(run: StoredRun, folder: Path) -> Path:
             "augmentations": sheets.augmentations(run),
         }
         pngs = _write_figures(figures, folder)
-    sections = [_table(dict(_facts(run)))]
+    sections = [markup.table(dict(_facts(run)))]
     if numbers:
         sections.append("<h2>Numbers in the figures</h2><p>No installed font has the letters of these names.</p>")
-        sections.append(_table({number: name for name, number in numbers.items()}))
+        sections.append(markup.table({number: name for name, number in numbers.items()}))
     for name, png in pngs.items():
         title, explanation = _SECTIONS[name]
-        sections.append(f"<h2>{title}</h2><p>{explanation}</p>{_picture(png, title)}")
+        sections.append(f"<h2>{title}</h2><p>{explanation}</p>{markup.picture(png, title)}")
     headline = f"Evaluated on {evaluation.evaluated_on}"
     if evaluation.items:
         headline = f"{evaluation.scores.accuracy:.1f}% on {evaluation.evaluated_on}"
         by_class = {name: f"{value:.1f}%" for name, value in evaluation.scores.per_class(dataset.class_names).items()}
-        sections.append(f"<h2>Most confident mistakes</h2><div class=cards>{''.join(_mistakes(run)) or 'None.'}</div>")
-        sections.append(f"<h2>Accuracy by class</h2>{_table(by_class)}")
-    template = Template((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
-    page = template.substitute(title=_text(run.name), headline=_text(headline), sections="\n".join(sections))
-    write_text(folder / "index.html", page)
+        sections.append(f"<h2>Most confident mistakes</h2>{markup.cards(_mistakes(run))}")
+        sections.append(f"<h2>Accuracy by class</h2>{markup.table(by_class)}")
+    markup.write_html(folder / "index.html", run.name, headline, sections)
     return folder / "index.html"
 
 
@@ -92,7 +83,10 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     if dataset.train:
         yield "Images", f"{len(dataset.split.labeled):,} labeled, {len(dataset.split.unlabeled):,} unlabeled"
     training = f"{len(run.history)} epochs, {cfg.TRAIN.PRECISION}, seed {cfg.SEED}"
-    yield "Training", training if result else f"{training}, no result"
+    if not run.is_a_fit:
+        yield "Training", training if result else f"{training}, no result"
+    for name, each in result.get("left_out", {}).items():
+        yield f"Left out: {name}", f"{each['accuracy']:.1f}% right; the plain probe {each['probe_accuracy']:.1f}%"
     yield "Backbone", f"{cfg.MODEL.BACKBONE.NAME} at {' × '.join(map(str, cfg.INPUT.SIZE))} px"
     if result.get("text_encoder"):
         yield "Text encoder", result["text_encoder"]
@@ -107,25 +101,7 @@ def _mistakes(run: StoredRun) -> Iterator[str]:
         row for row in confidence.argsort(descending=True, stable=True).tolist() if guesses[row] != items[row].label
     ]
     for row in wrong[:_MISTAKES]:
-        item, buffer = items[row], io.BytesIO()
+        item = items[row]
         image = Image.fromarray(run.load([item])[0].permute(1, 2, 0).cpu().numpy())
-        image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-        image.save(buffer, "PNG")
-        yield (
-            f"<figure>{_picture(buffer.getvalue(), item.path)}<figcaption>{_text(names[item.label])} as "
-            f"<b>{_text(names[guesses[row]])}</b>, {confidence[row]:.0%}<small>{_text(item.path)}</small>"
-            "</figcaption></figure>"
-        )
-
-
-def _table(cells: dict[str, str]) -> str:
-    rows = "".join(f"<tr><th>{_text(name)}</th><td>{_text(value)}</td></tr>" for name, value in cells.items())
-    return f"<table>{rows}</table>"
-
-
-def _picture(png: bytes, description: str) -> str:
-    return f'<img alt="{_text(description)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
-
-
-def _text(text: str) -> str:
-    return escape(for_terminal(text))
+        label, guess = markup.text(names[item.label]), markup.text(names[guesses[row]])
+        yield markup.card(image, item.path, f"{label} as <b>{guess}</b>, {confidence[row]:.0%}")

@@ -23,8 +23,10 @@ _AUGMENTED = 4
 _EXPLAINED_CLASSES, _EXPLAINED_DOMAINS = 7, 5
 
 
-def augmentations(run: StoredRun) -> Figure:
+def augmentations(run: StoredRun) -> Figure | None:
     """Fig. 4, on the run's own training images."""
+    if run.is_a_fit:
+        return None
     cfg, rng = run.cfg, np.random.default_rng(0)
     items = _from_each_domain(run.dataset.split.labeled or run.evaluation.items, _AUGMENTED)
     files = ImageFiles(run.dataset, [item.path for item in items], replace(run.classifier.preprocessing, fit="whole"))

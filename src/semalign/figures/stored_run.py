@@ -22,6 +22,10 @@ class StoredRun(StoredModel):
         self.name: str = self.result.get("label") or self.cfg.LABEL or self.run.identity["TRAINER.NAME"]
         self.history: list[dict[str, Any]] = self.checkpoint["history"]
 
+    @property
+    def is_a_fit(self) -> bool:
+        return self.classifier.doubt is not None
+
     def load(self, items: list[Item]) -> Tensor:
         """Held-out or target images, as the model sees them."""
         return self.pixels.evaluation.load(items)

@@ -51,6 +51,8 @@ def read_checkpoint_file(path: Path) -> dict[str, Any]:
 
 def position_of(checkpoint: dict[str, Any]) -> str:
     """In words: the finished epochs, and any steps of the next."""
+    if "doubt.centre" in checkpoint["weights"]:
+        return "a fit"
     steps = len((checkpoint.get("epoch_so_far") or {}).get("step_seconds", ()))
     return f"epoch {checkpoint['epoch']}" + (f" and {steps:,} more steps" if steps else "")
 

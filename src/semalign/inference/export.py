@@ -53,13 +53,14 @@ class _Deployed(nn.Module):
         super().__init__()
         self.classifier = classifier
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.classifier(255 * images)
-        return logits.softmax(1), logits
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        features, doubt = self.classifier.backbone(255 * images), self.classifier.doubt
+        logits = self.classifier.logits_of(features)
+        return logits.softmax(1), logits, *([doubt.is_unsure(features, logits)] if doubt else [])
 
 
 def write_onnx(classifier: Classifier, path: Path) -> None:
-    """From `images`, float32 (any number, 3, height, width) from 0 to 1, to `probabilities` and `logits`."""
+    """From `images`, float32 (any, 3, height, width) from 0 to 1, to `probabilities`, `logits` and any `unsure`."""
     size, fit, value_range = astuple(classifier.preprocessing)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -68,7 +69,7 @@ def write_onnx(classifier: Classifier, path: Path) -> None:
                 _Deployed(classifier).eval().to(memory_format=torch.contiguous_format),
                 (torch.zeros(2, 3, *size),),
                 input_names=["images"],
-                output_names=["probabilities", "logits"],
+                output_names=["probabilities", "logits", *(["unsure"] if classifier.doubt else [])],
                 dynamic_shapes={"images": {0: torch.export.Dim("batch")}},
                 dynamo=True,
                 verbose=False,

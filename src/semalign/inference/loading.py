@@ -13,9 +13,13 @@ from semalign.models.classifier import Classifier
 from semalign.runs.folder import RunFolder, read_result
 
 
+def is_export(path: Path) -> bool:
+    return path.suffix == ".safetensors" and not path.is_dir()
+
+
 def load_model(run: str | Path, epoch: int | None, device: torch.device) -> Model:
     folder = RunFolder(run)
-    if folder.path.suffix == ".safetensors" and not folder.path.is_dir():
+    if is_export(folder.path):
         return Model(read_safetensors(folder.path).to(device))
     classifier = load_classifier(folder.path, epoch).to(device)
     if epoch is not None:

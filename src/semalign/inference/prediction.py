@@ -15,6 +15,7 @@ from semalign.data.images import UnreadableImageError
 from semalign.data.listing import list_folder, report_passed_over
 from semalign.data.preprocessing import Pixels, Size
 from semalign.errors import SemAlignError, some
+from semalign.inference.shift import Shift
 from semalign.log import logger, transcript
 from semalign.models.classifier import Classifier
 
@@ -22,6 +23,7 @@ ImageLike = str | os.PathLike[str] | Image.Image | Pixels
 OnUnreadable = Callable[[UnreadableImageError], object]
 
 _BATCH_SIZE = 64
+_SCORE_THEM = "It may still be right: label a few, and score it with `semalign evaluate`."
 _WANTED = "Pass paths, PIL images or uint8 RGB arrays (height, width, 3)."
 
 
@@ -30,6 +32,7 @@ class Prediction(NamedTuple):
     label: str
     probability: float
     probabilities: dict[str, float]  # of every class, the likeliest first
+    unsure: bool | None  # probably wrong, or of no known class; None for a model that was not fitted
 
 
 class Model:
@@ -49,18 +52,33 @@ class Model:
         return list(self.stream(images))
 
     def stream(
-        self, images: ImageLike | Iterable[ImageLike], on_unreadable: OnUnreadable | None = None
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        on_unreadable: OnUnreadable | None = None,
+        name: str = "These images",
     ) -> Iterator[Prediction]:
-        """As `predict`, a batch at a time. With `on_unreadable`, a bad file is passed to it and left out."""
+        """As `predict`, a batch at a time. With `on_unreadable`, a bad file is passed to it and left out.
+
+        At the end, a fitted model warns if the images, which it calls `name`, have shifted from its sources.
+        """
         decoded = self._decode(_expanded(images, self.classifier.preprocessing.size), on_unreadable)
+        doubt = self.classifier.doubt
+        shift = Shift(doubt) if doubt else None
         while batch := list(itertools.islice(decoded, _BATCH_SIZE)):
             paths, pixels = zip(*batch, strict=True)
             inputs = torch.from_numpy(np.stack(pixels)).to(self.classifier.weight.device).permute(0, 3, 1, 2)
             with torch.no_grad():
-                rows = self.classifier(inputs).softmax(1).tolist()
-            for path, row in zip(paths, rows, strict=True):
+                features = self.classifier.backbone(inputs)
+                logits = self.classifier.logits_of(features)
+            are_unsure = doubt.is_unsure(features, logits).tolist() if doubt else [None] * len(paths)
+            if shift:
+                shift.add(features, logits)
+            for path, row, is_unsure in zip(paths, logits.softmax(1).tolist(), are_unsure, strict=True):
                 ranked = sorted(zip(self.class_names, row, strict=True), key=lambda pair: -pair[1])
-                yield Prediction(path, *ranked[0], dict(ranked))
+                yield Prediction(path, *ranked[0], dict(ranked), is_unsure)
+        if shift and shift.has_shifted:
+            with transcript():
+                logger.warning(f"{name} have shifted from the model's sources. {_SCORE_THEM}")
 
     def _decode(
         self, sources: Iterable[Path | Image.Image], on_unreadable: OnUnreadable | None

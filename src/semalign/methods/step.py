@@ -1,6 +1,7 @@
 """What goes into a method's step, and what comes out."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ class RunSize:
     images: int  # to train on, the labeled ones first; a batch's indices are below this
     groups: int
     steps: int
+    digests: Sequence[str] = ()  # of each of those images' files
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from semalign.models.networks import blocks_above, create_network
 from semalign.models.stem import pool_first
 from semalign.models.towers import Architecture
 
-_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LARGEST_SHARED_PASS = 128 * 3 * 224**2  # values; larger groups keep a GPU busy as they are, in less memory
 
 
@@ -92,7 +92,7 @@ class Backbone(nn.Module):
         """For training only: evaluation is always plain fp32, so that it can be repeated anywhere."""
         if precision == "bf16" and self.mean.is_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512":
             self._refuse_strides_over_one_column()
-        self._dtype = _DTYPES[precision]
+        self._dtype = DTYPES[precision]
         self.shares_passes = not self.mean.is_cpu
         if self.mean.is_cpu:
             pool_first(self.network)

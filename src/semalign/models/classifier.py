@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from semalign.data.depth import Range
 from semalign.data.preprocessing import Fit, Preprocessing
 from semalign.models.backbone import Backbone, BackboneSpec
+from semalign.models.doubt import Doubt
 from semalign.models.heads import Head, Readout
 
 
@@ -27,9 +28,10 @@ class Classifier(nn.Module):
         class_names: Sequence[str],
         fit: Fit = "whole",
         value_range: Range = (),
+        doubt: Doubt | None = None,
     ) -> None:
         super().__init__()
-        self.backbone = backbone
+        self.backbone, self.doubt = backbone, doubt
         height, width = backbone.spec.size
         self.preprocessing = Preprocessing((height, width), fit, tuple(value_range))
         self.class_names = list(class_names)
@@ -64,6 +66,8 @@ class Classifier(nn.Module):
         with torch.random.fork_rng(devices=[]):  # loading a model is no reason to move the caller's generator
             backbone = Backbone(BackboneSpec(**description["backbone"]))
         readout = Readout(tensors["weight"], tensors["bias"], description["unit_features"])
-        classifier = cls(backbone, readout, description["classes"], **description.get("preprocessing", {}))
+        of_doubt = {name.removeprefix("doubt."): each for name, each in tensors.items() if name.startswith("doubt.")}
+        doubt = Doubt(**of_doubt) if of_doubt else None
+        classifier = cls(backbone, readout, description["classes"], doubt=doubt, **description.get("preprocessing", {}))
         classifier.load_state_dict(tensors)
         return classifier.eval()

@@ -40,6 +40,13 @@ def class_embeddings(
     return F.normalize(torch.tensor(stored["embeddings"]), dim=1)
 
 
+def twins_among(embeddings: Tensor, class_names: Sequence[str]) -> list[str]:
+    """The classes that share their embedding: an encoder reads the words that it lacks all alike."""
+    unit = F.normalize(embeddings.cpu().double(), dim=1)
+    has_a_twin = (unit @ unit.T > 1 - 1e-8).sum(1) > 1
+    return [name for name, is_twin in zip(class_names, has_a_twin, strict=True) if is_twin]
+
+
 def _read_rows(path: Path, classes: int, key: str) -> Tensor:
     try:
         rows = np.load(path, mmap_mode="r")

@@ -30,7 +30,7 @@ def build_backbone(spec: BackboneSpec, weights: str | None) -> Backbone:
             raise
     network = create_network(spec.name, spec.size, spec.architecture)
     if weights:
-        _load(network, _read(weights), f"The weights {weights} do not fit {spec.name}")
+        _load(network, read_weights(weights), f"The weights {weights} do not fit {spec.name}")
     return Backbone(spec, network)
 
 
@@ -83,7 +83,7 @@ def _hub_id(timm_name: str) -> str:
     return ""
 
 
-def _read(weights: str) -> dict[str, Tensor]:
+def read_weights(weights: str) -> dict[str, Tensor]:
     if is_local(weights) and not Path(weights).expanduser().is_dir():
         return read_tensors(Path(weights).expanduser())
     file = next(filter(None, (model_file(weights, name) for name in WEIGHT_FILES)), None)

@@ -60,12 +60,12 @@ class EarlierRun:
 
     def check_settings(self, setup: Setup) -> None:
         if changes := setup.changes_from(self.implied | self.identity, self.fingerprint_bytes):
-            raise self._refusal(f"other settings: {'; '.join(changes[:8])}")
+            raise self.refusal(f"other settings: {'; '.join(changes[:8])}")
 
     def find_images(self, dataset: Dataset, request: DataRequest) -> Dataset:
         """The dataset as the run had it. Refused, by name, if what it trained on has changed."""
         if (sources := self.identity["DATASET.SOURCE_DOMAINS"]) != dataset.sources:
-            raise self._refusal(f"other settings: DATASET.SOURCE_DOMAINS was {sources}, now {dataset.sources}")
+            raise self.refusal(f"other settings: DATASET.SOURCE_DOMAINS was {sources}, now {dataset.sources}")
         if self.identity.get("MODEL.INIT_WEIGHTS") and self.folder.manifest.exists():
             dataset = replace(dataset, inherited=self.manifest.inherited)
         if self.is_format_1:
@@ -81,14 +81,14 @@ class EarlierRun:
             changes = []
         if changes:
             table = f" and {request.table}" if request.table else ""
-            raise self._refusal(f"other training images than {dataset.image_dir}{table}: {'; '.join(changes)}")
+            raise self.refusal(f"other training images than {dataset.image_dir}{table}: {'; '.join(changes)}")
         return dataset
 
     def check_digest(self, dataset: Dataset) -> None:
         """The last word, once the unreadable images are known."""
         digest = format1.training_digest(dataset) if self.is_format_1 else training_digest(dataset)
         if digest != self.identity[TRAINING_IMAGES]:
-            raise self._refusal(f"other training images than those that can be read in {dataset.image_dir}")
+            raise self.refusal(f"other training images than those that can be read in {dataset.image_dir}")
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -121,5 +121,5 @@ class EarlierRun:
         now, then = Path(root).expanduser().absolute(), Path(self.settings()["DATASET.ROOT"])
         return then / dataset.image_dir.relative_to(now) if dataset.image_dir.is_relative_to(now) else dataset.image_dir
 
-    def _refusal(self, what: str) -> SemAlignError:
+    def refusal(self, what: str) -> SemAlignError:
         return SemAlignError(f"{self.folder.path} holds a run with {what}.\nChoose another --output-dir.")

@@ -58,13 +58,16 @@ class RunFolder:
 
     def claim(self, identity: Settings, *, names_its_sources: bool) -> None:
         """Make it a new run's folder."""
+        self.refuse_strays()
+        record = {"format": FORMATS["run folder"], "identity": identity, "names_its_sources": names_its_sources}
+        write_json(self.record, record)
+
+    def refuse_strays(self) -> None:
         for path in (self.config, self.split, self.manifest, self.result, self.checkpoint()):
             if path.exists():
                 raise SemAlignError(
                     f"{path} is not from a SemAlign run, and would be lost. Choose another --output-dir."
                 )
-        record = {"format": FORMATS["run folder"], "identity": identity, "names_its_sources": names_its_sources}
-        write_json(self.record, record)
 
     def write_settings(self, settings: Settings) -> None:
         plain = {key: list(value) if isinstance(value, tuple) else value for key, value in settings.items()}

@@ -16,7 +16,7 @@ def resolved(settings: Settings) -> Settings:
     precision = settings["TRAIN.PRECISION"]
     return settings | {
         "TRAIN.PRECISION": "fp32" if precision == AUTO else precision,
-        "TRAIN.COMPILE": settings["TRAIN.COMPILE"] is True,
+        "TRAIN.COMPILE": settings.get("TRAIN.COMPILE") is True,
     }
 
 

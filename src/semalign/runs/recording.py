@@ -4,6 +4,7 @@ from pathlib import Path
 
 from semalign.data.dataset import Dataset
 from semalign.data.splits import write_split
+from semalign.fingerprints import locate
 from semalign.runs.earlier_run import TRAINING_IMAGES, EarlierRun
 from semalign.runs.folder import RunFolder
 from semalign.runs.identity import Setup
@@ -27,6 +28,9 @@ def record_run(folder: RunFolder, setup: Setup, dataset: Dataset) -> None:
     settings["DATASET.ROOT"] = _absolute(settings["DATASET.ROOT"])
     if settings["DATASET.SPLIT_DIR"]:
         settings["DATASET.SPLIT_DIR"] = _absolute(settings["DATASET.SPLIT_DIR"])
+    settings["DATASET.MORE_LABELS"] = [
+        locate(table, settings["DATASET.ROOT"]) for table in settings["DATASET.MORE_LABELS"]
+    ]
     if dataset.targets:
         settings["DATASET.SOURCE_DOMAINS"] = dataset.sources
     folder.write_settings(settings)

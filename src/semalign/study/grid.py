@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from semalign import limits
-from semalign.config.keys import SHARED_OPTIONS
+from semalign.config.keys import FIT, SHARED_OPTIONS
 from semalign.config.option import Option, typed
-from semalign.config.tree import Settings, find_config, flatten, read_settings
+from semalign.config.tree import Settings, find_config, flatten, read_settings, without_the_papers_network
 from semalign.data.benchmarks import BENCHMARKS, dataset_config
 from semalign.errors import SemAlignError, unknown
 from semalign.files import read_yaml
@@ -115,7 +115,8 @@ class Grid:
 
     def _settings_of(self, task: Task, row: Row, last: Settings, seed: int) -> Settings:
         """From the most general to the most particular."""
-        settings = task.dataset_settings | row.config | self.settings | row.settings
+        dataset = without_the_papers_network(task.dataset_settings) if row.trainer == FIT else task.dataset_settings
+        settings = dataset | row.config | self.settings | row.settings
         if task.num_labeled is not None:
             settings[_BUDGET] = task.num_labeled
         settings["DATASET.TARGET_DOMAINS"] = [task.target] if task.target else []

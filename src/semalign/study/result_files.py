@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from semalign.config.keys import FIT
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.data.names import FOLDER
 from semalign.errors import SemAlignError
@@ -43,6 +44,7 @@ class Result:
     files: dict[str, str]  # the digests of a user's code, and of weights that no setting shows
     predicts_only: str | None
     epoch_seconds: float
+    origin: str  # of a model that rests on a large pretrained one, and so has a column of its own
     device: str
 
     @property
@@ -71,7 +73,8 @@ class Result:
             settings=_settings_of(stored),
             files=dict(stored.get("method_files", {})),
             predicts_only=stored.get("predicts_only"),
-            epoch_seconds=statistics.median(epoch["seconds"] for epoch in stored["history"]),
+            epoch_seconds=stored.get("seconds") or statistics.median(epoch["seconds"] for epoch in stored["history"]),
+            origin=_origin_of(stored),
             device=str(stored["device"]),
         )
 
@@ -89,6 +92,10 @@ def read_results(folders: Sequence[Path]) -> Iterable[Result]:
                 yield Result.from_json(path, stored)
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise SemAlignError(f"{path} is damaged ({error!r}). Delete it, and run its command again.") from None
+
+
+def _origin_of(stored: dict[str, Any]) -> str:
+    return {FIT: f"frozen {stored['backbone']}", "Distill": "distilled"}.get(stored["trainer"], "")
 
 
 def _settings_of(stored: dict[str, Any]) -> dict[str, str]:

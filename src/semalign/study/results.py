@@ -28,7 +28,7 @@ class _Task(NamedTuple):
     num_labeled: int
     measure: str
     sources: tuple[str, ...]  # empty: all but the target
-    variant: str  # its values of the keys that the report is split by
+    variant: str  # its origin, and its values of the keys that the report is split by
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,8 @@ def read_columns(
         data = result.dataset, result.folder.identity
         available = BENCHMARKS[result.dataset].domains if result.dataset in BENCHMARKS else domains[data]
         sources = result.sources if len(result.sources + result.targets) < len(available) else ()
-        task = _Task(*data, result.num_labeled, result.measure, sources, _describe(result, by))
+        variant = ", ".join(filter(None, [result.origin, _describe(result, by)]))
+        task = _Task(*data, result.num_labeled, result.measure, sources, variant)
         grouped.setdefault(task, []).append(result)
     names = _folder_names({result.folder for result in results})
     order = {name: place for place, name in enumerate(BENCHMARKS)}

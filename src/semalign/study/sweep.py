@@ -8,12 +8,16 @@ from pathlib import Path
 from filelock import FileLock
 from yacs.config import CfgNode
 
+from semalign.config.keys import FIT
+from semalign.config.tree import Settings
 from semalign.data.dataset import Dataset
 from semalign.data.readers import Reader
 from semalign.data.request import DataRequest
+from semalign.engine.choices import decided
 from semalign.engine.configure import run_config
 from semalign.engine.training import check_settings
 from semalign.errors import SemAlignError
+from semalign.fitting.config import earlier_fit, fit_config, setup_of_fit
 from semalign.log import only_from
 from semalign.runs.earlier_run import EarlierRun
 from semalign.runs.folder import RunFolder, read_result
@@ -78,16 +82,25 @@ class Sweep:
     def _check(self, run: Run) -> str:
         folder = RunFolder(self.folder / run.folder)
         with _naming(run.folder):
-            cfg = run_config(run.settings, {"OUTPUT_DIR": folder.path})
-            check_settings(cfg)
+            cfg = _checked_config(run.settings | {"OUTPUT_DIR": folder.path})
         self._planned.add(Planned(cfg.DATASET.NAME, cfg.DATASET.NUM_LABELED, cfg.DATASET.TARGET_DOMAINS, cfg.SEED))
-        self._cached_parts |= cached_parts(cfg)
+        self._cached_parts |= cached_parts(cfg) if cfg.TRAINER.NAME != FIT else {}
         self.wants_gpu |= cfg.USE_CUDA
         if folder.record.exists():
             self._begun[run.folder] = cfg
         if folder.result.exists() and read_result(folder.result):
             return "finished"
         return "started" if folder.record.exists() else "new"
+
+
+def _checked_config(settings: Settings) -> CfgNode:
+    if settings["TRAINER.NAME"] != FIT:
+        check_settings(cfg := run_config(settings))
+        return cfg
+    cfg = fit_config(settings)
+    if earlier := earlier_fit(cfg.OUTPUT_DIR):
+        earlier.check_settings(setup_of_fit(decided(cfg, {"INPUT.VALUE_RANGE": ()})))
+    return cfg
 
 
 @contextmanager

@@ -9,13 +9,14 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from semalign import losses
+from semalign.config.keys import PROMPT_OPTIONS
 from semalign.config.option import Option
 from semalign.escaping import table
 from semalign.fingerprints import name_with_fingerprint
 from semalign.log import logger
 from semalign.methods.base import Method, classifier_option
-from semalign.methods.semalign.prompts import TEMPLATES, class_prompts
 from semalign.methods.semalign.prototypes import (
+    BETTER_TEXT,
     Prototypes,
     random_prototypes,
     refuse_equal_prototypes,
@@ -25,6 +26,7 @@ from semalign.methods.semalign.prototypes import (
 from semalign.methods.semalign.restyle import Restyle, phase_only, reduce_texture, swap_amplitude
 from semalign.methods.step import Batch, OfImages, PseudoLabels, Step
 from semalign.models.backbone import Backbone
+from semalign.models.prompts import class_prompts
 
 
 class SemAlign(Method):
@@ -41,8 +43,7 @@ class SemAlign(Method):
             "a Hugging Face id or folder, an OpenAI `clip` name or checkpoint, or a `.npy` with a row for each class",
             is_location=True,
         ),
-        "TEMPLATES": Option(TEMPLATES, "prompts, with `{}` for the class name"),
-        "DESCRIPTIONS": Option("", "a YAML file of sentences for each class, used in their place", is_location=True),
+        **PROMPT_OPTIONS,
         "PROTOTYPES": Option(
             "text", "from text, from the wrong classes' text, or from none", ("text", "shuffled", "random")
         ),
@@ -77,7 +78,7 @@ class SemAlign(Method):
         if settings.PROTOTYPES == "random":
             return random_prototypes(self.num_classes, self.backbone.width, seed)
         logger.info(f"Text encoder: {settings.TEXT_ENCODER}")
-        prompts = class_prompts(self.class_names, settings.TEMPLATES, settings.DESCRIPTIONS)
+        prompts = class_prompts(self.class_names, settings.TEMPLATES, settings.DESCRIPTIONS, BETTER_TEXT)
         embeddings = text_prototypes(settings.TEXT_ENCODER, prompts)
         return shuffled_prototypes(embeddings, seed) if settings.PROTOTYPES == "shuffled" else embeddings
 
@@ -149,7 +150,7 @@ class SemAlign(Method):
         encoder = settings["TEXT_ENCODER"]
         if encoder.endswith(".npy"):
             return f"Prompts: none. The rows of {encoder} must be, in order: {class_names}"
-        prompts = class_prompts(class_names, settings["TEMPLATES"], settings["DESCRIPTIONS"])
+        prompts = class_prompts(class_names, settings["TEMPLATES"], settings["DESCRIPTIONS"], BETTER_TEXT)
         rows = [("" if number else name, text) for name, texts in prompts.items() for number, text in enumerate(texts)]
         return table(["Class", f"Prompts for {encoder}"], rows)
 

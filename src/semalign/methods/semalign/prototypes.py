@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from semalign.errors import SemAlignError, some
-from semalign.methods.semalign.prompts import BETTER_TEXT
-from semalign.models.text import class_embeddings
+from semalign.models.text import class_embeddings, twins_among
+
+BETTER_TEXT = "Give better text in TRAINER.SEMALIGN.DESCRIPTIONS, or use none with TRAINER.SEMALIGN.PROTOTYPES random."
 
 
 def text_prototypes(encoder: str, prompts: Mapping[str, Sequence[str]]) -> Tensor:
@@ -31,10 +32,8 @@ def shuffled_prototypes(embeddings: Tensor, seed: int) -> Tensor:
 
 
 def refuse_equal_prototypes(embeddings: Tensor, class_names: Sequence[str], encoder: str) -> None:
-    """An encoder reads the words that it lacks all alike, and the losses would then pull those classes together."""
-    unit = F.normalize(embeddings.cpu().double(), dim=1)
-    has_a_twin = (unit @ unit.T > 1 - 1e-8).sum(1) > 1
-    if twins := [name for name, is_twin in zip(class_names, has_a_twin, strict=True) if is_twin]:
+    """The losses would pull such classes together."""
+    if twins := twins_among(embeddings, class_names):
         raise SemAlignError(
             f"The text encoder {encoder} cannot tell the classes {some(twins)} apart.\n"
             "Under TRAINER.SEMALIGN, give DESCRIPTIONS, a TEXT_ENCODER for their language, or PROTOTYPES random."

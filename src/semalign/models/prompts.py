@@ -1,7 +1,7 @@
 """From class names to the sentences that the text encoder reads."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from semalign.data.names import clean_name
@@ -9,17 +9,6 @@ from semalign.errors import SemAlignError, some, unknown
 from semalign.files import read_yaml
 from semalign.log import logger
 
-# The seven of CLIP's eighty that RISE uses, which the paper cites.
-TEMPLATES = (
-    "itap of a {}.",
-    "a bad photo of the {}.",
-    "a origami {}.",
-    "a photo of the large {}.",
-    "a {} in a video game.",
-    "art of the {}.",
-    "a photo of the small {}.",
-)
-BETTER_TEXT = "Give better text in TRAINER.SEMALIGN.DESCRIPTIONS, or use none with TRAINER.SEMALIGN.PROTOTYPES random."
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
@@ -29,23 +18,27 @@ def as_words(class_name: str) -> str:
     return " ".join(class_name.replace("_", " ").lower().split())
 
 
-def class_prompts(class_names: Sequence[str], templates: Sequence[str], descriptions_file: str) -> dict[str, list[str]]:
-    """Each class's descriptions as they were written, or else its name in every template."""
+def class_prompts(
+    class_names: Sequence[str],
+    templates: Sequence[str],
+    descriptions_file: str,
+    advice: str = "",
+    read: Callable[[str], str] = as_words,
+) -> dict[str, list[str]]:
+    """Each class's descriptions as they were written, or else its name in every template. Warnings end in `advice`."""
     if not templates or any("{}" not in template for template in templates):
-        raise SemAlignError(
-            f"Each of TRAINER.SEMALIGN.TEMPLATES needs {{}} for the class name; found {list(templates)}."
-        )
+        raise SemAlignError(f"Each of the TEMPLATES needs {{}} for the class name; found {list(templates)}.")
     described = _read_descriptions(Path(descriptions_file).expanduser(), class_names) if descriptions_file else {}
     prompts = {
-        name: described.get(name) or [template.replace("{}", as_words(name)) for template in templates]
+        name: described.get(name) or [template.replace("{}", read(name)) for template in templates]
         for name in class_names
     }
     if codes := [name for name in class_names if name not in described and _is_a_code(as_words(name))]:
-        logger.warning(f"These class names will mean little to a text encoder: {some(codes)}. {BETTER_TEXT}")
+        logger.warning(f"These class names will mean little to a text encoder: {some(codes)}. {advice}")
     first_with: dict[tuple[str, ...], str] = {}
     for name, texts in prompts.items():
         if (twin := first_with.setdefault(tuple(texts), name)) != name:
-            logger.warning(f"The classes {twin} and {name} give the same prompts. {BETTER_TEXT}")
+            logger.warning(f"The classes {twin} and {name} give the same prompts. {advice}")
     return prompts
 
 
@@ -58,6 +51,8 @@ def _read_descriptions(path: Path, class_names: Sequence[str]) -> dict[str, list
     for name, value in read_yaml(path, only_text=True).items():
         if clean_name(name) not in class_names:
             raise SemAlignError(f"{path}: {unknown('class', name, class_names)}")
+        if value is None:  # a class that is only named
+            continue
         texts = value if isinstance(value, list) else [value]
         if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
             raise SemAlignError(f"{path}: {name} needs a sentence, or a list of them. Quote any that has a colon.")

@@ -1,0 +1,58 @@
+"""The class names, as the backbone's own text tower reads them."""
+
+import re
+from collections.abc import Sequence
+
+from torch import Tensor
+from yacs.config import CfgNode
+
+from semalign.engine.backbones import first_weights
+from semalign.errors import SemAlignError, some
+from semalign.log import logger
+from semalign.models.hub import description
+from semalign.models.prompts import as_words, class_prompts
+from semalign.models.text import class_embeddings, twins_among
+from semalign.models.towers import is_hugging_face
+from semalign.models.weights import read_weights
+
+_ADVICE = "--classes takes a YAML file of descriptions."
+
+
+def embedded_names(cfg: CfgNode, class_names: Sequence[str], unlabeled: Sequence[str]) -> Tensor | None:
+    """Their rows among the image features, or None where there is nothing to read. `unlabeled` classes need them."""
+    model, settings = first_weights(cfg) or "", cfg.TRAINER.FIT
+    kind = description(model, "config.json").get("model_type") if is_hugging_face(model) else None
+    if kind not in ("clip", "siglip"):
+        return _do_without(f"{cfg.MODEL.BACKBONE.NAME} has no text tower to read names with", class_names, unlabeled)
+    if _are_numbered(class_names) and not settings.DESCRIPTIONS:
+        return _do_without("The names differ in their numbers alone", class_names, unlabeled)
+    prompts = class_prompts(class_names, settings.TEMPLATES, settings.DESCRIPTIONS, _ADVICE, _with_numerals)
+    rows = class_embeddings(model, prompts, key="MODEL.BACKBONE.NAME", advice=_ADVICE)
+    if len(twins := twins_among(rows, class_names)) == len(class_names) or set(twins) & set(unlabeled):
+        return _do_without(f"The backbone cannot tell the names {some(twins)} apart", class_names, unlabeled)
+    if kind == "clip":  # its image features are taken before their projection
+        rows = rows @ read_weights(model)["visual_projection.weight"].float()
+    return rows
+
+
+def _do_without(reason: str, class_names: Sequence[str], unlabeled: Sequence[str]) -> Tensor | None:
+    if len(class_names) - len(unlabeled) < 2:
+        raise SemAlignError(
+            f"{reason}, and there are no labels of {some(unlabeled)}.\n"
+            f"Label an image of each, or describe them to a SigLIP or CLIP: {_ADVICE}"
+        )
+    logger.info(f"{reason}, so the names are not used.")
+    if unlabeled:
+        logger.warning(f"The sources have no label of {some(unlabeled)}, which will never be predicted.")
+    return None
+
+
+def _with_numerals(class_name: str) -> str:
+    """An image tower knows a number by its numerals, not by its word."""
+    return f"number {class_name}" if class_name.isdecimal() else as_words(class_name)
+
+
+def _are_numbered(class_names: Sequence[str]) -> bool:
+    """As class_01 and class_02 are. Bare numerals may be what the images show."""
+    stems = {re.sub(r"\d+", "", name) for name in class_names}
+    return len(stems) == 1 and any(map(str.isalpha, *stems))
