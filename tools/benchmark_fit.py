@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         columns = [fit_trials.measure(cut, [other for other in cuts if other is not cut], args.seeds) for cut in cuts]
     if names := list(dict.fromkeys(name for column in columns for name in column)):
         rows = [[name, *(f"{column[name]:.1f}" if name in column else "" for column in columns)] for name in names]
-        print(escaping.table(["Percent", *(cut.dataset.image_dir.name for cut in cuts)], rows, args.format))
+        print(escaping.table(["Percent", *(str(folder) for folder, _ in args.cuts)], rows, args.format))
     for cut in cuts if args.first_run else []:
         with tempfile.TemporaryDirectory() as scratch:
             images = [Path(item.path) for item in cut.items]

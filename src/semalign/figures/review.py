@@ -111,7 +111,9 @@ def _write(
 ) -> None:
     page, root, names = table.with_suffix(".html"), fit.settings["DATASET.ROOT"], fit.dataset.class_names
     command = shlex.join(["semalign", "fit", root, "--output-dir", str(fit.folder.path), "--labels", str(table)])
-    how = markup.table({"Classes": ", ".join(names), "Table": table.name, "Then": command})
+    how = markup.table(
+        {"Classes": ", ".join(names), "To answer": f"write the class under “label” in {table.name}", "Then": command}
+    )
     table.parent.mkdir(parents=True, exist_ok=True)
     cells = ([number, *row[: len(columns)]] for number, row in enumerate(rows, start=1))
     # The mark tells Excel that it is UTF-8.
@@ -128,10 +130,12 @@ def _cards(fit: StoredFit, numbered: Sequence[tuple[int, Row]]) -> str:
             return markup.card(image, path, caption)
 
     def of_row(number: int, row: Row) -> str:
-        given = f"labeled {markup.text(row.given)}; " if row.given else ""
         if row.same_as:
             return f"<div class=pair>{card(row.path, f'<b>{number}.</b> repeats')}{card(row.same_as, 'this one')}</div>"
-        return card(row.path, f"<b>{number}.</b> {given}<b>{markup.text(row.guess)}</b>? {row.probability:.0%}")
+        lines = [f"labeled {markup.text(row.given)}"] if row.given else []
+        if row.problem != _OUTLIER:
+            lines.append(f"<b>{markup.text(row.guess)}</b>?&nbsp;{row.probability:.0%}")
+        return card(row.path, f"<b>{number}.</b> {'<br>'.join(lines)}")
 
     rest = f"<p>The table has {len(numbered) - _MOST_SHOWN:,} more.</p>" if len(numbered) > _MOST_SHOWN else ""
     return markup.cards(of_row(*each) for each in numbered[:_MOST_SHOWN]) + rest

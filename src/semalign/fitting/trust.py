@@ -1,13 +1,14 @@
 """How far a fitted head can be trusted: its calibration, its limits of doubt, and what its trial showed."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from semalign.fitting.heads import Head, class_means
+from semalign.fitting.heads import Head
 from semalign.fitting.learning import MOST_LABELED, MOST_UNLABELED, Learnt, Trial
 from semalign.fitting.sources import Sources
 from semalign.fitting.weighing import calibrating_scale
@@ -17,6 +18,7 @@ _UNCALIBRATED_SCALE = 3.0
 # Shares of the sources' medians. A new domain keeps more than that, and an unknown class less.
 _OF_THE_USUAL_LOGIT, _OF_THE_USUAL_COSINE = 0.55, 0.3
 _FEWEST_IMAGES = 20  # to tell what is usual
+_FEWEST_OF_A_KIND = 5
 _MOST_DIRECTIONS = 128
 _FEWEST_TRIED = 10  # labels, to say that features have failed
 
@@ -46,18 +48,19 @@ def calibrated(learnt: Learnt, sources: Sources, scale: float | None) -> tuple[H
     tried_top, tried_guesses = learnt.trial.logits.max(1)
     if len(right := tried_top[tried_guesses == learnt.trial.images.labels]):  # as hard a domain must not be unsure
         least_logit = least_logit.minimum(right.quantile(0.1))
-    classes = F.one_hot(torch.where(sample.is_labeled, sample.labels, guesses), sources.classes).float()
-    return learnt.head * scale, _doubt(sample.features, classes, scale * least_logit)
+    guessed = replace(sample, labels=torch.where(sample.is_labeled, sample.labels, guesses))
+    return learnt.head * scale, _doubt(guessed, scale * least_logit)
 
 
-def _doubt(features: Tensor, classes: Tensor, least_logit: Tensor) -> Doubt:
+def _doubt(images: Sources, least_logit: Tensor) -> Doubt:
     """Half the images say what is usual, and the others how far from it an unseen one may lie."""
+    features, labels = images.features, images.labels
     first, second = torch.randperm(len(features), generator=torch.Generator().manual_seed(0)).tensor_split(2)
     centre = features.mean(0)
     half = features[first] - centre
     doubt = Doubt(
         centre=centre,
-        prototypes=F.normalize(class_means(half, classes[first]), dim=1),
+        prototypes=_directions(half, labels[first]),
         basis=torch.linalg.svd(half, full_matrices=False).Vh[: min(_MOST_DIRECTIONS, features.shape[1] // 2)].clone(),
         least_logit=least_logit,
         least_cosine=torch.tensor(-math.inf),
@@ -66,8 +69,17 @@ def _doubt(features: Tensor, classes: Tensor, least_logit: Tensor) -> Doubt:
     if len(features) >= _FEWEST_IMAGES:
         doubt.least_cosine = _OF_THE_USUAL_COSINE * doubt.cosines(features[second]).median()
         doubt.usual_remainder = doubt.remainders(features[second]).square().sum(1).mean()
-    doubt.prototypes = F.normalize(class_means(features - centre, classes), dim=1)
+    # A class can look quite different in one of the sources.
+    in_domains = _directions(features - centre, images.domains * images.classes + labels, fewest=_FEWEST_OF_A_KIND)
+    doubt.prototypes = torch.cat([_directions(features - centre, labels), in_domains])
     return doubt
+
+
+def _directions(features: Tensor, groups: Tensor, fewest: int = 1) -> Tensor:
+    """Of the mean of each group that has so many images."""
+    _, numbers, sizes = groups.unique(return_inverse=True, return_counts=True)
+    sums = torch.zeros(len(sizes), features.shape[1]).index_add(0, numbers, features)
+    return F.normalize(sums[sizes >= fewest], dim=1)
 
 
 def left_out(trial: Trial, source_names: list[str]) -> dict[str, LeftOut]:

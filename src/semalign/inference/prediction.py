@@ -23,7 +23,7 @@ ImageLike = str | os.PathLike[str] | Image.Image | Pixels
 OnUnreadable = Callable[[UnreadableImageError], object]
 
 _BATCH_SIZE = 64
-_SCORE_THEM = "It may still be right: label a few, and score it with `semalign evaluate`."
+_SCORE_THEM = "The model may still be right: label a few, and score it with `semalign evaluate`."
 _WANTED = "Pass paths, PIL images or uint8 RGB arrays (height, width, 3)."
 
 

@@ -10,7 +10,7 @@ class Doubt(nn.Module):
     """It takes the backbone's features and the model's logits. `fitting.trust` sets its limits."""
 
     centre: Tensor  # of the sources' unit features
-    prototypes: Tensor  # (classes, width): unit directions from the centre
+    prototypes: Tensor  # (any, width): the directions from there to each class, and to each class in each source
     basis: Tensor  # (any, width): the directions in which the sources vary most
     least_logit: Tensor
     least_cosine: Tensor
@@ -22,7 +22,7 @@ class Doubt(nn.Module):
             self.register_buffer(name, tensor)
 
     def cosines(self, features: Tensor) -> Tensor:
-        """With the nearest class."""
+        """With the nearest prototype."""
         return (F.normalize(self._centred(features), dim=1) @ self.prototypes.T).amax(1)
 
     def remainders(self, features: Tensor) -> Tensor:
