@@ -2,10 +2,11 @@
 
 import json
 import re
+import shlex
 from statistics import fmean
 
 import pytest
-from support import REPOSITORY, TINY, pairs, spawn
+from support import REPOSITORY, TINY, copy, make_folder, pairs, run, spawn
 
 from semalign.config.keys import SHARED_OPTIONS
 from semalign.methods import Method, all_methods
@@ -30,6 +31,22 @@ def test_the_example_of_a_new_method_runs_in_a_sweep_and_is_reported(miniatures,
     swept = spawn("sweep", "soft_match.yaml", *flags, *pairs(settings), cwd=tmp_path)
     assert swept.returncode == 0, swept.stderr
     assert re.search(r"^SoftMatch\S* +\d+\.\d", spawn("report", "runs", cwd=tmp_path).stdout, re.MULTILINE)
+
+
+def test_every_command_of_the_guide_to_own_images_runs(tiny_clip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("semalign.fitting.config.USUAL_BACKBONE", str(tiny_clip[0]))
+    classes = ["benign", "malignant"]
+    make_folder(tmp_path / "images", [f"hospital_{letter}" for letter in "abc"], classes, each=10, unlabeled=12)
+    make_folder(tmp_path, ["more_images", "new_images"], classes, seed=1)
+    copy(tmp_path, "new_images/benign/0.png", "one_more.jpg")
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", page("your-own-images.md"), re.DOTALL)
+    for language, block in blocks:
+        if language == "python":
+            exec(block, names := {})
+        for line in block.splitlines() if language == "sh" else []:
+            run(*shlex.split(line, comments=True)[1:])
+    assert names["names"][names["probabilities"].argmax()] == "benign"
 
 
 def row(key, option):

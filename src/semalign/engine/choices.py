@@ -1,4 +1,4 @@
-"""The settings that follow from the images as they are. docs/your-own-images.md states each rule."""
+"""The settings that follow from the images as they are. docs/training.md states each rule."""
 
 import math
 from collections import Counter
