@@ -27,7 +27,7 @@ from semalign.log import transcript
 
 REPOSITORY = Path(__file__).parent.parent
 FIXTURES = Path(__file__).parent / "fixtures"
-TRAINERS = ["ERM", "FixMatch", "StyleMatch", "FBCSA", "DGWM", "UPCSC", "SemAlign"]
+TRAINERS = ["ERM", "FixMatch", "StyleMatch", "FBCSA", "DGWM", "UPCSC", "FullMatch", "FreeMatch", "UPLM", "SemAlign"]
 COMMAND = [sys.executable, "-m", "semalign.tools"]
 
 HAS_DASSL = importlib.util.find_spec("dassl") is not None
@@ -216,6 +216,9 @@ _PEERS = {
     "FBC-SA": "trainers/FBCSA.py",
     "DGWM": "trainers/DGWM.py",
     "UPCSC": "trainers/UPCSC.py",
+    "Semi-supervised-learning": "semilearn/algorithms/freematch/freematch.py",
+    "UPLM": "models/ema_comments.py",
+    "DomainBed": "domainbed/model_selection.py",
 }
 
 

@@ -7,7 +7,7 @@ from semalign.config.tree import flatten, read_settings
 from semalign.engine.configure import build_config, setup_of
 from semalign.engine.departures import departures
 from semalign.files import read_json, read_yaml
-from semalign.study.grid import read_grid
+from semalign.study.sweep_file import read_grid
 
 
 def from_command_line(*words):

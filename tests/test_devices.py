@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from support import REPOSITORY, STUDY, TINY, TRAINERS, config, refusal, run, train
+from support import STUDY, TINY, TRAINERS, config, refusal, run, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -46,7 +46,7 @@ class TypesOnTheDevice(TorchDispatchMode):
 
 OTHER_READINGS = {"K_PER_DOMAIN": True, "UNLABELED_ONLY": True, "SA_TARGET": "soft", "MASK_CON": False}
 VARIANTS = [
-    *({"TRAINER.NAME": name} for name in [*TRAINERS, f"{REPOSITORY}/examples/free_match.py:FreeMatch"]),
+    *({"TRAINER.NAME": name} for name in TRAINERS),
     {f"TRAINER.SEMALIGN.{key}": value for key, value in OTHER_READINGS.items()},
     {"TRAINER.NAME": "UPCSC", "TRAINER.UPCSC.APPLY_STY": True, "TRAINER.UPCSC.CLASSIFIER": "stochastic"},
     {"MODEL.BACKBONE.NAME": "test_vit", "INPUT.SIZE": 32, "OPTIM.NAME": "adamw"},

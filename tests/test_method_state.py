@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import ENGINES, REPOSITORY, config, read, same_weights, signal_in_step, train
+from support import ENGINES, config, read, same_weights, signal_in_step, train
 
 import semalign
 from semalign.engine.backbones import backbone_of
@@ -72,8 +72,8 @@ def test_state_resumes_exactly(images, methods, tmp_path, name, resumes_at, engi
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_the_example_of_freematch_learns_and_resumes(images, tmp_path, engine):
-    changes = {"TRAINER.NAME": f"{REPOSITORY}/examples/free_match.py:FreeMatch", "OPTIM.MAX_EPOCH": 12}
+def test_freematch_learns_and_resumes(images, tmp_path, engine):
+    changes = {"TRAINER.NAME": "FreeMatch", "OPTIM.MAX_EPOCH": 12}
     changes |= {"TRAINER.FREEMATCH.MOMENTUM": 0.9, "TRAINER.FREEMATCH.DECAY": 0.8}
     result = train(images, tmp_path / "whole", changes)
     first, *_, last = result["history"]

@@ -1,13 +1,16 @@
 import csv
 import json
+import random
 import shutil
 import subprocess
 
 import pytest
 from scipy import stats
-from support import TINY, make_folder, refusal, run, train
+from support import TINY, checkout, make_folder, refusal, run, train
 
-from semalign.study.plan import Planned, write_plan
+from semalign.study.plan import Plan, Planned, PlannedRun, write_plan
+from semalign.study.plot import curves
+from semalign.study.results import read_report
 
 TARGETS = ["art_painting", "cartoon", "photo", "sketch"]
 
@@ -85,7 +88,7 @@ def test_missing_runs_are_counted_and_do_not_tilt_the_mean(write, report, tmp_pa
     write("SemAlign", 4, 10, TARGETS[:3])
     assert "SemAlign 82.0 ± 2.2 (3/4)" in report()
     assert "SemAlign, seed 4 (art_painting, cartoon, photo)" in report()
-    write_plan(tmp_path, {Planned("SSDGPACS", 210, ("photo",), 5)})
+    write_plan(tmp_path, Plan({Planned("SSDGPACS", 210, ("photo",), 5)}))
     assert "FixMatch 73.0 ± 2.9 (3/5)" in report()
 
 
@@ -150,10 +153,14 @@ def test_names_stay_text(write, report):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
-def test_the_latex_compiles(write, report, tmp_path):
+@pytest.mark.parametrize("style", ["latex", "booktabs"])
+def test_the_latex_compiles(write, report, tmp_path, style):
     write(NAME, 1, 60, departures={"OPTIM.LR": 1})
-    tables = report("--format", "latex", "--per-target", "--time")
-    (tmp_path / "a.tex").write_text(f"\\documentclass{{article}}\\begin{{document}}\n{tables}\n\\end{{document}}")
+    tables = report("--format", style, "--per-target", "--time")
+    packages = "\\usepackage{booktabs}" if style == "booktabs" else ""
+    (tmp_path / "a.tex").write_text(
+        f"\\documentclass{{article}}{packages}\\begin{{document}}\n{tables}\n\\end{{document}}"
+    )
     subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, stdin=subprocess.DEVNULL, check=True)
     assert (tmp_path / "a.pdf").exists()
 
@@ -183,7 +190,7 @@ def test_two_versions_of_a_users_method_are_two_rows_and_a_collapse_is_named(wri
 def sweep_on(root, folder, seeds):
     """As a sweep with all labels leaves it. Returns the accuracies."""
     folder.mkdir(parents=True)
-    write_plan(folder, {Planned("SSDGFolder", -1, (target,), seed) for target in "ab" for seed in seeds})
+    write_plan(folder, Plan({Planned("SSDGFolder", -1, (target,), seed) for target in "ab" for seed in seeds}))
     changes = {"TRAINER.NAME": "ERM", "TRAIN.MAX_STEPS": 1, "TRAIN.EPOCH_STEPS": "auto"}
     runs = [(target, changes | {"DATASET.TARGET_DOMAINS": target, "SEED": seeds[0]}) for target in "ab"]
     return [train(root, folder / target, changes, base=TINY)["accuracy"] for target, changes in runs]
@@ -207,3 +214,82 @@ def test_two_folders_of_one_name_are_apart(tmp_path, said):
     said()
     run("report", tmp_path / "runs", "--format", "csv")
     assert len({row["column"] for row in csv.DictReader(said().splitlines())}) == 2
+
+
+def write_point(write, rate, seed, accuracy, held_out, label="Mine"):
+    """One point of a grid on photo, whose accuracy is as given."""
+    by_source = dict(zip(TARGETS[:2] + TARGETS[3:], held_out, strict=True))
+    pooled = 100 - sum(held_out) / 3  # a rule that read this would choose otherwise
+    changes = {"val_accuracy_by_source": by_source, "val_accuracy": pooled, "val_labels": 800 + seed}
+    write(label, seed, accuracy + 9, ["photo"], departures={"OPTIM.LR": rate, "TRAIN.MAX_STEPS": rate}, **changes)
+
+
+def test_selection_is_on_the_sources_or_says_that_it_is_an_oracle(write, report, tmp_path):
+    for point in [(1, 4, 50, [90, 60, 60]), (2, 4, 70, [69, 69, 69]), (1, 5, 80, [10, 10, 10]), (2, 5, 60, [20, 5, 9])]:
+        write_point(write, *point)
+    text = report("--select", "val", "--seeds", 4, 5)
+    assert "selected on the sources" in text and "Mine 55.0 ± 5.0" in text and "by 804 to 805 held-out labels" in text
+    assert "Mine photo 4 OPTIM.LR 1, TRAIN.MAX_STEPS 1 2 70.0\nMine photo 5 OPTIM.LR 2," in text and "80.0" not in text
+    text = report("--select", "oracle", "--seeds", 4, 5)
+    assert "Mine 75.0 ± 5.0" in text and "selected on the target (oracle)" in text
+
+    write_point(write, 3, 4, 99, [0, 0, 0])
+    write_plan(tmp_path, Plan(runs={"Mine,LR=4/photo/seed5": PlannedRun(("photo",), 5, "LR=4")}))
+    for style in ("text", "csv"):
+        text = report("--select", "val", "--seeds", 4, 5, "--format", style)
+        assert "no selection: Mine,LR=4/photo/seed5; Mine with OPTIM.LR 3, TRAIN.MAX_STEPS 3 (photo, seed 5)." in text
+    assert "no selection" not in report("--select", "val", "--seeds", 4)
+
+
+def test_selection_is_domainbeds_training_domain_rule(write, tmp_path):
+    checkout("DomainBed")
+    from domainbed.lib.query import Q
+    from domainbed.model_selection import IIDAccuracySelectionMethod
+
+    rng, expected, folders = random.Random(0), {}, {}
+    for seed in range(10, 30):
+        records = []
+        for point in range(5):
+            accuracy, held_out = rng.uniform(0, 100), [rng.choice([50, 75]) for _ in range(3)]  # ties are common
+            write_point(write, point, seed, accuracy, held_out)
+            folders[str(len(list(tmp_path.iterdir())) - 1)] = PlannedRun(("photo",), seed, f"LR={point}")
+            scores = {f"env{number}_out_acc": each for number, each in enumerate([0, *held_out])}
+            records.append(scores | {"env0_in_acc": accuracy, "args": {"test_envs": [0], "hparams_seed": point}})
+        expected[seed] = IIDAccuracySelectionMethod.sweep_acc(Q(records))
+    write_plan(tmp_path, Plan(runs=folders))
+    picks = read_report([tmp_path], seeds=list(expected), rule="val").picks
+    assert {pick.result.seed: pick.result.accuracy for pick in picks} == pytest.approx(expected)
+
+
+def test_references_lie_below_a_rule_and_booktabs_ranks_the_others(write, report):
+    for seed, close in enumerate([82, 79, 83], start=1):
+        write("Close", seed, close)
+        write("Every label", seed, 95, departures={"DATALOADER.TRAIN_X.EVERY_LABEL": True})
+    first, _, gains = report("--format", "booktabs").split("\n\n")
+    assert [line for line in first.splitlines() if "&" in line or "rule" in line] == [
+        r"\toprule",
+        r"Method & PACS \\",
+        r"\midrule",
+        r"FixMatch & 73.0 $\pm$ 2.9 \\",
+        r"SemAlign & \textbf{82.0 $\pm$ 2.2} \\",
+        r"Close & \underline{81.3 $\pm$ 1.7} \\",
+        r"\midrule",
+        r"Every label\dag{} & 95.0 $\pm$ 0.0 \\",
+        r"\bottomrule",
+    ]
+    assert "Every label" not in gains and "---\nEvery label" in report()
+    plain = report("--format", "latex")
+    assert "\\hline\nEvery label" in plain and "rule" not in plain and "textbf" not in plain
+
+
+def test_a_plot_has_a_place_for_each_value_and_pools_the_choices_of_sources(write, report, tmp_path):
+    write("SemAlign", 1, 60, ["photo"], sources=["cartoon"], num_labeled=70)
+    write("SemAlign", 1, 40, ["photo", "cartoon", "art_painting"], sources=["sketch"], num_labeled=70)
+    (panel,) = curves(read_report([tmp_path], seeds=[1]).columns, "sources").values()
+    assert panel == {"FixMatch": {3: [70]}, "SemAlign": {1: [(51 + 31 + 43 + 52) / 4], 3: [80]}}
+    write("SemAlign", 1, 30, departures={"DATASET.WRONG_LABELS": 0.2})
+    panels = curves(read_report([tmp_path]).columns, "DATASET.WRONG_LABELS")
+    assert panels["PACS, 10 labels a class"]["SemAlign"] == {0: [80, 81, 85], 0.2: [30]}
+    assert "do not differ in labels" in refusal(report, "--plot", tmp_path / "plot.png")
+    report("--plot", tmp_path / "plot.png", "--over", "sources")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

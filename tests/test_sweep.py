@@ -12,10 +12,10 @@ from support import COMMAND, TINY, refusal, run, same_weights, snapshot, spawn, 
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.engine.configure import build_config
 from semalign.study import paper
-from semalign.study.grid import read_grid
 from semalign.study.local import device_slots
 from semalign.study.slurm import _Requeued, job_parameters
 from semalign.study.sweep import Sweep
+from semalign.study.sweep_file import read_grid
 
 
 def dry_run(said, *arguments):
@@ -23,7 +23,16 @@ def dry_run(said, *arguments):
     return [line for line in said().splitlines() if not line.startswith("Decoded images")]
 
 
-RUNS = {"table1": 800, "table2": 180, "table3": 12, "pacs": 60, "small": 80, "small_choices": 48, "backbones": 14}
+RUNS = {
+    "table1": 800,
+    "table2": 180,
+    "table3": 12,
+    "pacs": 60,
+    "small": 40,
+    "digits": 96,
+    "small_choices": 48,
+    "backbones": 14,
+}
 
 
 @pytest.mark.parametrize(("name", "count"), RUNS.items())
@@ -40,15 +49,6 @@ def test_the_shipped_sweeps_have_the_papers_budgets_and_rows():
     }
     rows = read_grid("configs/sweeps/table2.yaml").trainers
     assert all((row.label or row.trainer, "SSDGPACS", 210) in paper.ACCURACY for row in rows)
-
-
-def test_plus_is_the_variant_that_the_small_sweep_measured():
-    def config(sweep):
-        runs = read_grid(f"configs/sweeps/{sweep}.yaml").runs({"INPUT.SIZE": "128", "OPTIM.MAX_EPOCH": "2"})
-        return build_config(next(run.settings for run in runs if "random_prototypes" in run.folder.as_posix()))
-
-    assert config("pacs") == config("small")
-    assert config("pacs").TRAINER.SEMALIGN.PROTOTYPES == "random"
 
 
 def test_flags_narrow_the_grid_and_pairs_reach_every_run(said):

@@ -9,7 +9,6 @@ from semalign.data.readers import READERS, read_dataset
 from semalign.errors import SemAlignError
 from semalign.files import cache_root
 from semalign.log import logger
-from semalign.study.grid import read_grid
 from semalign.tools import train
 from semalign.tools._plugin import plugin_for
 
@@ -38,11 +37,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.slurm and args.launcher != "slurm":
         raise SemAlignError("--slurm goes with --launcher slurm.")
 
-    grid = read_grid(args.sweep).narrowed(**{axis: getattr(args, axis) for axis in _AXES})
-    runs = grid.runs(({"DATASET.ROOT": args.root} if args.root else {}) | pairs)
     from semalign.study import local, slurm  # torch is slow to import; --help should not wait
     from semalign.study.sweep import Sweep
+    from semalign.study.sweep_file import read_grid
 
+    grid = read_grid(args.sweep).narrowed(**{axis: getattr(args, axis) for axis in _AXES})
+    runs = grid.runs(({"DATASET.ROOT": args.root} if args.root else {}) | pairs)
     sweep = Sweep(runs, args.output_dir or Path("output", Path(args.sweep).stem), args.engine)
     if sweep.cache_bytes:
         where = f"{cache_root()}; SEMALIGN_CACHE moves them"

@@ -1,4 +1,4 @@
-# The other readings of the paper, one at a time, on the small protocol. Report it together with small.yaml.
+# The other readings of the paper, one at a time, under small.yaml's protocol. Report the two together.
 trainers:
   - {trainer: SemAlign, label: "SemAlign, T 0.01", settings: {TRAINER.SEMALIGN.TEMPERATURE: 0.01}}
   - {trainer: SemAlign, label: "SemAlign, T 1", settings: {TRAINER.SEMALIGN.TEMPERATURE: 1}}
@@ -10,5 +10,5 @@ datasets: [pacs]
 labels_per_class: [10]
 seeds: [1, 2]
 settings:
-  INPUT.SIZE: 128
-  OPTIM.MAX_EPOCH: 2
+  OPTIM.LR_SCHEDULER: cosine_steps
+  TRAIN.MAX_STEPS: 200

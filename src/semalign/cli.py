@@ -68,7 +68,7 @@ def add_data_flags(parser: Parser) -> None:
     parser.add_argument("--config-file", help="settings to layer over the paper's")
     parser.add_argument(
         "--trainer",
-        help="SemAlign (default), FixMatch, ERM, StyleMatch, FBCSA, DGWM, UPCSC, FILE.py:Name or dassl:NAME",
+        help="SemAlign (default), a baseline of docs/baselines.md such as FixMatch, FILE.py:Name or dassl:NAME",
     )
     parser.add_argument("--source-domains", nargs="+", help="default: all but the target")
     parser.add_argument("--target-domains", nargs="+", help="the unseen domain to test on")

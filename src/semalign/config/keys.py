@@ -96,6 +96,8 @@ _DATASET = {
     "SEPARATE_COPIES": Option(False, "SSDGFolder: equal files have one label, and one side of every score"),
     "VAL_PERCENT": Option(0.1, "SSDGFolder: share of each source class held out", minimum=0, maximum=0.9),
     "VAL_EVERY_CLASS": Option(False, "SSDGFolder: also hold out an image of a class whose share rounds to none"),
+    "LONG_TAIL": Option(1.0, "thin the sources' classes, the last to one in so many images", minimum=1),
+    "WRONG_LABELS": Option(0.0, "give this share of the labeled images another class", minimum=0, maximum=1),
     "ALL_AS_UNLABELED": Option(False, "add the labeled images to the unlabeled pool"),
     "SKIP_UNREADABLE": Option(False, "leave out images that cannot be read, and record them"),
     "CACHE": Option(
@@ -112,6 +114,7 @@ _DATALOADER = {
         follows_data=True,
     ),
     "TRAIN_X.BALANCED": Option(False, "draw the classes equally, and give rare ones a wider margin", follows_data=True),
+    "TRAIN_X.EVERY_LABEL": Option(False, "train on the labels that the split hides too, as a reference"),
     "TRAIN_U.SAME_AS_X": Option(True, "as many unlabeled images as labeled ones"),
     "TRAIN_U.BATCH_SIZE": Option(48, "unlabeled images in a step, when `SAME_AS_X` is off", minimum=1),
     "TEST.BATCH_SIZE": Option(100, "images in an evaluation pass", minimum=1, changes_result=False),

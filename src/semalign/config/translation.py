@@ -82,13 +82,13 @@ class Translator:
 
     def translate(self, layer: Mapping[str, Any]) -> Settings:
         """The layer in our keys. A foreign key is left out, or refused if we cannot honour its value."""
-        settings = {self._in_our_node(key): value for key, value in layer.items()}
+        settings = {self.in_our_node(key): value for key, value in layer.items()}
         for key, value in settings.items():
             if key in self.foreign_options:
                 self.foreign_options[key].parse(key, value)
         return {key: value for key, value in settings.items() if key not in self.foreign_options}
 
-    def _in_our_node(self, key: str) -> str:
+    def in_our_node(self, key: str) -> str:
         for name in self.dialect.nodes:
             if key.startswith(f"TRAINER.{name}."):
                 return self.node + key.removeprefix(f"TRAINER.{name}")

@@ -10,6 +10,7 @@ from semalign.data.benchmarks import BENCHMARKS
 from semalign.data.dataset import Dataset, choose_domains
 from semalign.data.digests import file_digests
 from semalign.data.folder import cells_of, read_folder
+from semalign.data.hardships import with_hardships
 from semalign.data.names import FOLDER
 from semalign.data.request import DataRequest
 from semalign.errors import SemAlignError, unknown
@@ -29,7 +30,8 @@ def read_dataset(cfg: CfgNode) -> Dataset:
     for key in _FOLDER_KEYS if name in BENCHMARKS else ():
         if cfg.DATASET[key] not in ("", AUTO, (), False):
             raise SemAlignError(f"DATASET.{key} is for {FOLDER}, not {name}. Use configs/datasets/folder.yaml.")
-    dataset = READERS[name](DataRequest.from_config(cfg))
+    request = DataRequest.from_config(cfg)
+    dataset = with_hardships(READERS[name](request), request.long_tail, request.wrong_labels, request.seed)
     return dataset if dataset.digests else with_digests(dataset, use_cache=bool(cfg.DATASET.CACHE))
 
 

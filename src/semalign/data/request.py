@@ -30,6 +30,8 @@ class DataRequest:
     separate_copies: bool
     val_percent: float
     val_every_class: bool
+    long_tail: float
+    wrong_labels: float
     skip_unreadable: bool
     cache: bool | str
 

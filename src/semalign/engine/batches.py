@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from semalign.augment.views import View
-from semalign.data.dataset import Dataset, Item
+from semalign.data.dataset import Dataset, Item, with_labels
 from semalign.data.names import ONE_DOMAIN
 from semalign.data.sampling import DomainSampler, balanced_steps
 from semalign.data.store import ImageStore
@@ -30,6 +30,7 @@ class BatchRecipe:
     pools_sources: bool
     balances_classes: bool
     labeled_as_unlabeled_too: bool
+    reveals_labels: bool
     weak: View
     strong: View
 
@@ -47,6 +48,8 @@ class Batches:
         self._streams_with_labels = {"labeled"} if unlabeled else {"labeled", "unlabeled"}
         if recipe.labeled_as_unlabeled_too or not unlabeled:
             unlabeled = unlabeled + labeled
+        if recipe.reveals_labels:
+            labeled = labeled + with_labels(dataset.split.unlabeled)
         pooled = recipe.pools_sources or _must_pool(dataset.sources, labeled, unlabeled)
         self.groups = 1 if pooled else max(2, len(dataset.sources))  # with one source, upstream cuts a batch in two
         self._scale = _POOLED_SCALE if pooled else self.groups

@@ -68,6 +68,7 @@ class Evaluation:
             "evaluated_on": self.evaluated_on,
             "val_accuracy": self.held_out_scores.accuracy if self._dataset.val else None,
             "val_accuracy_by_source": self._held_out_by_source(),
+            "val_labels": len(self._dataset.val),
             "per_class_accuracy": self.scores.per_class(names) if self.items else {},
         }
         figures |= self._caveats() if self.items else {"unscored_classes": names, "scored_copies": 0}

@@ -48,6 +48,7 @@ def _recipe_of(cfg: CfgNode, method: Method) -> BatchRecipe:
         pools_sources=labeled.SAMPLER == "RandomSampler",
         balances_classes=labeled.BALANCED,
         labeled_as_unlabeled_too=cfg.DATASET.ALL_AS_UNLABELED,
+        reveals_labels=labeled.EVERY_LABEL,
         weak=View.from_node(cfg.INPUT.TRANSFORMS, cfg.INPUT),
         strong=View.from_node(method.settings.get("STRONG_TRANSFORMS", ()), cfg.INPUT),
     )

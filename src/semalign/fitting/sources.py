@@ -30,7 +30,7 @@ class Sources:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, rows: Tensor) -> "Sources":
+    def __getitem__(self, rows: Tensor | slice) -> "Sources":
         return Sources(self.features[rows], self.labels[rows], self.domains[rows], self.classes)
 
     @property

@@ -41,13 +41,24 @@ class Teacher(nn.Module):
         """Each update counts `decay` times as much as the next. The untrained model does not count at all."""
         self.updates += 1
         share = (1 - self.decay) / (1 - self.decay**self.updates) if self.decay < 1 else 1 / self.updates
-        get_ema_multi_avg_fn(1 - share)(_averaged(self), _averaged(student), None)
+        _move(self, student, share)
+
+    @torch.no_grad()
+    def towards(self, student: Model, share: float) -> "Teacher":
+        """A copy, in which the student's present weights have that share."""
+        blend = copy.deepcopy(self)
+        _move(blend, student, share)
+        return blend
 
     def get_extra_state(self) -> int:
         return self.updates
 
     def set_extra_state(self, state: int) -> None:
         self.updates = state
+
+
+def _move(teacher: Model, student: Model, share: float) -> None:
+    get_ema_multi_avg_fn(1 - share)(_averaged(teacher), _averaged(student), None)
 
 
 def _averaged(model: Model) -> list[Tensor]:

@@ -13,6 +13,7 @@ from semalign.devices import gpus, warn_of_unseen_gpu
 from semalign.errors import SemAlignError
 from semalign.log import logger
 from semalign.study.grid import Run
+from semalign.study.progress import SweepProgress
 from semalign.study.sweep import Sweep
 
 _POLL_SECONDS = 0.2
@@ -44,7 +45,7 @@ def device_slots(found: Sequence[torch.device], runs_per_device: int) -> list[di
 
 def run_locally(sweep: Sweep, train_command: Sequence[str], slots: Sequence[dict[str, str]]) -> dict[Path, str]:
     """Run what is unfinished, and return why each failure failed."""
-    waiting, failures, ended = sweep.unfinished, {}, len(sweep.runs) - len(sweep.unfinished)
+    waiting, progress = sweep.unfinished, SweepProgress(sweep)
     running: dict[int, tuple[Run, subprocess.Popen[bytes]]] = {}
     try:
         while waiting or running:
@@ -52,23 +53,22 @@ def run_locally(sweep: Sweep, train_command: Sequence[str], slots: Sequence[dict
                 if slot not in running and waiting:
                     run = waiting.pop(0)
                     running[slot] = run, _start(sweep, run, train_command, environment)
+                    progress.start(run.folder)
+            progress.show()
             time.sleep(_POLL_SECONDS)
             for slot, (run, process) in list(running.items()):
                 if process.poll() is not None:
                     del running[slot]
                     process.communicate()  # closes its stdin
-                    ended += 1
-                    if process.returncode:
-                        said = _console(sweep, run).read_text(encoding="utf-8", errors="replace")
-                        failures[run.folder] = _reason(said, process.returncode)
-                    outcome = f"FAILED: {failures[run.folder]}" if process.returncode else "finished"
-                    logger.info(f"[{ended}/{len(sweep.runs)}] {run.folder} {outcome}")
+                    said = _console(sweep, run).read_text(encoding="utf-8", errors="replace")
+                    progress.end(run.folder, _reason(said, process.returncode) if process.returncode else None)
     finally:
+        progress.close()
         for _, process in running.values():
             process.terminate()
         for _, process in running.values():
             process.communicate()
-    return failures
+    return progress.failures
 
 
 def _console(sweep: Sweep, run: Run) -> Path:

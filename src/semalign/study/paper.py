@@ -28,7 +28,19 @@ ACCURACY = {
 } | {(label, "SSDGPACS", 210): figure for label, figure in _TABLE_2.items()}
 EPOCH_SECONDS = {"FixMatch": 38.53, "StyleMatch": 97.54, "SemAlign": 60.2}  # Table 3
 
-_ORDER = ["ERM", "FixMatch", *_TABLE_2, "StyleMatch", "FBC-SA", "DGWM", "UPCSC", "SemAlign"]
+_ORDER = [
+    "ERM",
+    "FixMatch",
+    *_TABLE_2,
+    "StyleMatch",
+    "FBC-SA",
+    "DGWM",
+    "UPCSC",
+    "FullMatch",
+    "FreeMatch",
+    "UPLM",
+    "SemAlign",
+]
 
 
 def place_of(row: str) -> tuple[int, str]:

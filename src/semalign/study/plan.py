@@ -1,5 +1,6 @@
-"""sweep.json: the datasets, label budgets, targets and seeds that a sweep has set out to run."""
+"""sweep.json: the datasets, label budgets, targets, seeds and runs that a sweep has set out to run."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,17 +18,35 @@ class Planned(NamedTuple):
     seed: int
 
 
-def read_plan(folder: Path) -> set[Planned]:
+class PlannedRun(NamedTuple):
+    targets: tuple[str, ...]
+    seed: int
+    point: str  # its values of the varied keys
+
+
+@dataclass(frozen=True)
+class Plan:
+    places: set[Planned] = field(default_factory=set)
+    runs: dict[str, PlannedRun] = field(default_factory=dict)  # by their folder, below the sweep's
+
+    def __or__(self, other: "Plan") -> "Plan":
+        return Plan(self.places | other.places, self.runs | other.runs)
+
+
+def read_plan(folder: Path) -> Plan:
     path = folder / PLAN_FILE
     if not path.exists():
-        return set()
-    content = read_json(path, limits.RESULT_BYTES)
+        return Plan()
+    content = read_json(path, limits.LIST_BYTES)
     check_format("sweep", content.get("format"), path)
     try:
-        return {Planned(dataset, labels, tuple(targets), seed) for dataset, labels, targets, seed in content["planned"]}
-    except (KeyError, TypeError, ValueError):
+        places = {Planned(name, labels, tuple(targets), seed) for name, labels, targets, seed in content["planned"]}
+        runs = {run: PlannedRun(tuple(targets), *rest) for run, (targets, *rest) in content.get("runs", {}).items()}
+    except (KeyError, TypeError, ValueError, AttributeError):
         raise SemAlignError(f"{path} is damaged. Delete it; the sweep writes it again.") from None
+    return Plan(places, runs)
 
 
-def write_plan(folder: Path, planned: set[Planned]) -> None:
-    write_json(folder / PLAN_FILE, {"format": FORMATS["sweep"], "planned": sorted(planned)}, indent=None)
+def write_plan(folder: Path, plan: Plan) -> None:
+    content = {"format": FORMATS["sweep"], "planned": sorted(plan.places), "runs": plan.runs}
+    write_json(folder / PLAN_FILE, content, indent=None)

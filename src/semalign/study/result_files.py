@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from semalign.config.keys import FIT
+from semalign.config.tree import Settings
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.data.names import FOLDER
 from semalign.errors import SemAlignError
@@ -16,6 +17,13 @@ from semalign.runs.folder import RunFolder, read_result
 
 ALL_LABELS = -1
 TARGET, HELD_OUT, TEST_PART = "Target accuracy", "Held-out source accuracy", "Test accuracy"
+PAPERS = "as in the paper"
+# Rows that show what a table's methods lie between. Each is ERM, with a label and a setting.
+_EVERY_LABEL = "DATALOADER.TRAIN_X.EVERY_LABEL"
+REFERENCES: dict[str, tuple[str, Settings]] = {
+    "every_label": ("Every label", {_EVERY_LABEL: True}),
+    "probe": ("Frozen probe", {"MODEL.BACKBONE.TRAINED_BLOCKS": 0}),
+}
 
 
 class Folder(NamedTuple):
@@ -38,6 +46,8 @@ class Result:
     measure: str  # what the accuracy is of
     seed: int
     accuracy: float
+    held_out_accuracies: tuple[float, ...]  # one for each source
+    held_out_labels: int | None
     split: str  # the labeled images, and how many are unlabeled
     is_generated: bool
     settings: dict[str, str]  # the precision, and all that departs from the paper
@@ -50,6 +60,14 @@ class Result:
     @property
     def target(self) -> str:
         return target_name(self.targets)
+
+    @property
+    def run_folder(self) -> Path:
+        return self.path.parent.resolve()
+
+    @property
+    def is_reference(self) -> bool:
+        return _EVERY_LABEL in self.settings or any(self.label == label for label, _ in REFERENCES.values())
 
     @classmethod
     def from_json(cls, path: Path, stored: dict[str, Any]) -> "Result":
@@ -68,6 +86,8 @@ class Result:
             measure=HELD_OUT if is_held_out else TARGET if stored["targets"] else TEST_PART,
             seed=int(stored["seed"]),
             accuracy=float(stored["accuracy"]),
+            held_out_accuracies=tuple(stored.get("val_accuracy_by_source", {}).values()),
+            held_out_labels=stored.get("val_labels"),
             split=f"{split['sha256'][:12]} with {split['unlabeled']:,} unlabeled images",
             is_generated=split["origin"] == "generated",
             settings=_settings_of(stored),
@@ -119,3 +139,17 @@ def _folder_of(path: Path, stored: dict[str, Any]) -> Folder:
 
 def target_name(targets: Sequence[str]) -> str:
     return "+".join(targets) or "no target"
+
+
+def differing_keys(results: Sequence[Result]) -> list[str]:
+    keys = sorted({key for result in results for key in result.settings})
+    return [key for key in keys if len({result.settings.get(key) for result in results}) > 1]
+
+
+def describe(result: Result, keys: Sequence[str]) -> str:
+    return ", ".join(f"{short_key(key)} {result.settings.get(key, PAPERS)}" for key in keys)
+
+
+def short_key(key: str) -> str:
+    """Without the trainer's node, which a row's name already tells."""
+    return key.split(".", 2)[2] if key.startswith("TRAINER.") and key.count(".") > 1 else key

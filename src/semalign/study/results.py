@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,14 +10,27 @@ from typing import NamedTuple
 
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.errors import SemAlignError
-from semalign.study.plan import PLAN_FILE, Planned, read_plan
-from semalign.study.result_files import ALL_LABELS, TARGET, Folder, Result, read_results, target_name
+from semalign.study import paper
+from semalign.study.plan import PLAN_FILE, Planned, PlannedRun, read_plan
+from semalign.study.result_files import (
+    ALL_LABELS,
+    PAPERS,
+    TARGET,
+    Folder,
+    Result,
+    describe,
+    differing_keys,
+    read_results,
+    short_key,
+    target_name,
+)
+from semalign.study.selection import Pick, select
 
 # Settings that all methods of a column must share. The others are a method's own, and only mark its row.
 _PROTOCOL_KEYS = ("INPUT.SIZE", "OPTIM.MAX_EPOCH", "DATALOADER.TRAIN_X.BATCH_SIZE")
 _PROTOCOL_SECTIONS = ("TRAIN.", "TEST.", "MODEL.", "DATASET.", "DATALOADER.TRAIN_U.")
 _OF_THE_OPTIMIZER = ("MODEL.BACKBONE.TRAINED_BLOCKS", "MODEL.BACKBONE.LAYER_DECAY")
-_PAPERS = "as in the paper"
+_AXES = ("DATASET.LONG_TAIL", "DATASET.WRONG_LABELS")  # each value has a column, unasked
 
 
 class _Task(NamedTuple):
@@ -35,7 +48,9 @@ class _Task(NamedTuple):
 class Column:
     """One dataset, label budget and choice of sources, under one protocol."""
 
+    name: str  # of the dataset
     title: str
+    split_by: Sequence[str]  # the keys whose values the title has
     dataset: str
     num_labeled: int
     measure: str
@@ -48,10 +63,14 @@ class Column:
     def results(self) -> list[Result]:
         return [result for row in self.rows.values() for result in row.values()]
 
+    @property
+    def references(self) -> set[str]:
+        return {row for row, runs in self.rows.items() if any(run.is_reference for run in runs.values())}
+
     @cached_property
     def shared_keys(self) -> set[str]:
         """The settings that describe the whole column, and not a row of it."""
-        common = self.results[0].settings.keys() - _differing_keys(self.results)
+        common = self.results[0].settings.keys() - differing_keys(self.results)
         return {key for key in common if len(self.rows) > 1 or _is_protocol(key)}
 
     @property
@@ -60,8 +79,9 @@ class Column:
 
     @property
     def budget(self) -> str:
-        if self.dataset in BENCHMARKS:
-            return f"{self.results[0].labels_per_class:g} labels a class"
+        per_class = self.results[0].labels_per_class
+        if self.dataset in BENCHMARKS or (self.num_labeled != ALL_LABELS and per_class.is_integer()):
+            return f"{per_class:g} {'label' if per_class == 1 else 'labels'} a class"
         return f"{self.num_labeled} labels" if self.num_labeled != ALL_LABELS else "all labels"
 
     def seed_means(self, row: str, targets: Sequence[str] = ()) -> dict[int, float]:
@@ -74,29 +94,62 @@ class Column:
         }
 
 
+@dataclass(frozen=True)
+class Report:
+    columns: list[Column]
+    rule: str = ""  # that selected their runs
+    picks: Sequence[Pick] = ()
+    unfinished: Sequence[str] = ()  # runs that the selection had to do without
+
+
 def _is_protocol(key: str) -> bool:
     return key in _PROTOCOL_KEYS or (key.startswith(_PROTOCOL_SECTIONS) and key not in _OF_THE_OPTIMIZER)
 
 
-def read_columns(
-    folders: Sequence[Path], by: Sequence[str] = (), targets: Sequence[str] = (), seeds: Sequence[int] = ()
-) -> list[Column]:
-    """Every result below the folders, or those of the given targets and seeds."""
+def rows_of(columns: Iterable[Column]) -> list[str]:
+    """As the paper has them, and the references last."""
+    is_reference = {row: row in column.references for column in columns for row in column.rows}
+    return sorted(is_reference, key=lambda row: (is_reference[row], paper.place_of(row)))
 
-    def is_wanted(target: str, seed: int) -> bool:
-        return (not targets or target in targets) and (not seeds or seed in seeds)
+
+def read_report(
+    folders: Sequence[Path],
+    by: Sequence[str] = (),
+    targets: Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    rule: str = "",
+) -> Report:
+    """Every result below the folders, or those of the given targets and seeds; with a `rule`, those that it selects."""
+
+    def is_wanted(run: Result | Planned | PlannedRun) -> bool:
+        return (not targets or target_name(run.targets) in targets) and (not seeds or run.seed in seeds)
 
     everything = list(read_results(folders))
-    results = [result for result in everything if is_wanted(result.target, result.seed)]
-    if not results:
+    if not (results := list(filter(is_wanted, everything))):
         raise SemAlignError(f"There is no such finished run in {', '.join(map(str, folders))}. Name a sweep's folder.")
-    plans = {
-        file.parent.resolve(): {
-            plan for plan in read_plan(file.parent) if is_wanted(target_name(plan.targets), plan.seed)
-        }
-        for folder in folders
-        for file in folder.rglob(PLAN_FILE)
-    }
+    by = list(dict.fromkeys([*by, *(key for key in differing_keys(results) if key in _AXES)]))
+    plans = {file.parent.resolve(): read_plan(file.parent) for folder in folders for file in folder.rglob(PLAN_FILE)}
+    places = {sweep: set(filter(is_wanted, plan.places)) for sweep, plan in plans.items()}
+    if not rule:
+        return Report(_columns(results, everything, by, places))
+    runs = {sweep / name: run for sweep, plan in plans.items() for name, run in plan.runs.items() if is_wanted(run)}
+    finished = {result.run_folder for result in results}
+    unfinished = [
+        name
+        for sweep, plan in plans.items()
+        for name in plan.runs
+        if sweep / name in runs and sweep / name not in finished
+    ]
+    picks = select(results, rule, by, runs)
+    for pick in picks:
+        run = pick.result
+        unfinished += [f"{run.label} with {point} ({run.target}, seed {run.seed})" for point in pick.lacking]
+    return Report(_columns([pick.result for pick in picks], everything, by, places), rule, picks, unfinished)
+
+
+def _columns(
+    results: list[Result], everything: list[Result], by: Sequence[str], plans: dict[Path, set[Planned]]
+) -> list[Column]:
     domains: dict[tuple[str, str], set[str]] = {}
     for result in everything:
         domains.setdefault((result.dataset, result.folder.identity), set()).update(result.sources, result.targets)
@@ -105,13 +158,13 @@ def read_columns(
         data = result.dataset, result.folder.identity
         available = BENCHMARKS[result.dataset].domains if result.dataset in BENCHMARKS else domains[data]
         sources = result.sources if len(result.sources + result.targets) < len(available) else ()
-        variant = ", ".join(filter(None, [result.origin, _describe(result, by)]))
+        variant = ", ".join(filter(None, [result.origin, describe(result, by)]))
         task = _Task(*data, result.num_labeled, result.measure, sources, variant)
         grouped.setdefault(task, []).append(result)
     names = _folder_names({result.folder for result in results})
     order = {name: place for place, name in enumerate(BENCHMARKS)}
     tasks = sorted(grouped, key=lambda task: (order.get(task.dataset, len(order)), names[task.folder], task))
-    return [_column(task, names[task.folder], grouped[task], plans) for task in tasks]
+    return [_column(task, names[task.folder], grouped[task], plans, by) for task in tasks]
 
 
 def _folder_names(folders: set[Folder]) -> dict[str, str]:
@@ -124,11 +177,13 @@ def _folder_names(folders: set[Folder]) -> dict[str, str]:
     }
 
 
-def _column(task: _Task, folder_name: str, results: list[Result], plans: dict[Path, set[Planned]]) -> Column:
-    for key in _differing_keys(results):
+def _column(
+    task: _Task, folder_name: str, results: list[Result], plans: dict[Path, set[Planned]], by: Sequence[str]
+) -> Column:
+    for key in differing_keys(results):
         if _is_protocol(key):
             cure = f"Report them apart, or add --by {key}."
-            _refuse_mixture(results, lambda result, key=key: result.settings.get(key, _PAPERS), key, cure)  # type: ignore[misc]
+            _refuse_mixture(results, lambda result, key=key: result.settings.get(key, PAPERS), key, cure)  # type: ignore[misc]
     places = {(result.target, result.seed) for result in results}
     for place in places:
         peers = [result for result in results if (result.target, result.seed) == place]
@@ -141,10 +196,19 @@ def _column(task: _Task, folder_name: str, results: list[Result], plans: dict[Pa
                 if plan[:2] == (task.dataset, task.num_labeled) and not set(plan.targets) & set(task.sources)
             }
     name = BENCHMARKS[task.dataset].title if task.dataset in BENCHMARKS else folder_name or task.dataset
-    name += f" from {'+'.join(task.sources)}" if task.sources else ""
-    targets, seeds = sorted({target for target, _ in places}), sorted({seed for _, seed in places})
-    title = f"{name}, {task.variant}" if task.variant else name
-    return Column(title, task.dataset, task.num_labeled, task.measure, task.sources, targets, seeds, _rows(results))
+    title = name + (f" from {'+'.join(task.sources)}" if task.sources else "")
+    return Column(
+        name=name,
+        title=f"{title}, {task.variant}" if task.variant else title,
+        split_by=by,
+        dataset=task.dataset,
+        num_labeled=task.num_labeled,
+        measure=task.measure,
+        sources=task.sources,
+        targets=sorted({target for target, _ in places}),
+        seeds=sorted({seed for _, seed in places}),
+        rows=_rows(results),
+    )
 
 
 def _rows(results: list[Result]) -> dict[str, dict[tuple[str, int], Result]]:
@@ -152,10 +216,10 @@ def _rows(results: list[Result]) -> dict[str, dict[tuple[str, int], Result]]:
     rows: dict[str, dict[tuple[str, int], Result]] = {}
     for label in {result.label for result in results}:
         namesakes = [result for result in results if result.label == label]
-        keys = _differing_keys(namesakes)
+        keys = differing_keys(namesakes)
         files = Counter(key for key, _ in {file for result in namesakes for file in result.files.items()})
         for result in namesakes:
-            parts = [label, _describe(result, [key for key in keys if key in result.settings])]
+            parts = [label, describe(result, [key for key in keys if key in result.settings])]
             parts += [f"{short_key(key)} {digest[-6:]}" for key, digest in result.files.items() if files[key] > 1]
             name = ", ".join(filter(None, parts))
             first = rows.setdefault(name, {}).setdefault((result.target, result.seed), result)
@@ -171,17 +235,3 @@ def _refuse_mixture(results: Sequence[Result], value_of: Callable[[Result], str]
             f"These runs cannot share a column: {what} is {value_of(first)} in {first.path.parent}, "
             f"but {value_of(other)} in {other.path.parent}.\n{cure}"
         )
-
-
-def _differing_keys(results: Sequence[Result]) -> list[str]:
-    keys = sorted({key for result in results for key in result.settings})
-    return [key for key in keys if len({result.settings.get(key) for result in results}) > 1]
-
-
-def _describe(result: Result, keys: Sequence[str]) -> str:
-    return ", ".join(f"{short_key(key)} {result.settings.get(key, _PAPERS)}" for key in keys)
-
-
-def short_key(key: str) -> str:
-    """Without the trainer's node, which a row's name already tells."""
-    return key.split(".", 2)[2] if key.startswith("TRAINER.") and key.count(".") > 1 else key

@@ -4,15 +4,19 @@ import math
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from semalign.errors import SemAlignError, first_line
 from semalign.log import logger
+from semalign.study.progress import SweepProgress
 from semalign.study.sweep import Sweep
 
 DEFAULTS = {"job_name": "semalign", "time": 720, "gpus_per_node": 1, "cpus_per_task": 4, "mem": "16G"}
+_POLL_SECONDS = 5
 _MOST_TIMEOUTS = 20
 
 
@@ -49,11 +53,11 @@ def job_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in parameters.items() if value}
 
 
-def _minutes(time: str) -> int:
+def _minutes(limit: str) -> int:
     """Slurm's M, M:S and H:M:S; after a number of days, H, H:M and H:M:S."""
-    if not re.fullmatch(r"(\d{1,4}-)?\d{1,9}(:\d{1,2}){0,2}", time):
-        raise SemAlignError(f"--slurm time={time} is no time. Give minutes, or as in 12:00:00 or 2-00:00.")
-    days, _, clock = time.rpartition("-")
+    if not re.fullmatch(r"(\d{1,4}-)?\d{1,9}(:\d{1,2}){0,2}", limit):
+        raise SemAlignError(f"--slurm time={limit} is no time. Give minutes, or as in 12:00:00 or 2-00:00.")
+    days, _, clock = limit.rpartition("-")
     parts = list(map(int, clock.split(":")))
     hours, minutes, seconds, *_ = [*parts, 0, 0] if days or len(parts) == 3 else [0, *parts, 0]
     return (int(days or 0) * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
@@ -76,13 +80,21 @@ def run_on_slurm(
         raise SemAlignError(f"Slurm did not take the sweep: {first_line(error)}. Check --slurm.") from None
     array = jobs[0].job_id.partition("_")[0]
     logger.info(f"Submitted {len(jobs)} runs. They go on if you stop waiting; `scancel {array}` ends them.")
-    failures = {}
-    for run, job in zip(runs, jobs, strict=True):
-        try:
-            reason = job.result()
-        except RuntimeError as error:
-            reason = f"{first_line(error)}. See {job.paths.stderr}"
-        if reason:
-            failures[run.folder] = reason
-        logger.info(f"{run.folder} {f'FAILED: {reason}' if reason else 'finished'}")
-    return failures
+    waiting, progress = {run.folder: job for run, job in zip(runs, jobs, strict=True)}, SweepProgress(sweep)
+    with closing(progress):
+        while waiting:
+            for folder, job in list(waiting.items()):
+                if job.done():
+                    progress.end(folder, _failure_of(waiting.pop(folder)))
+                elif job.state == "RUNNING":
+                    progress.start(folder)
+            progress.show()
+            time.sleep(_POLL_SECONDS if waiting else 0)
+    return progress.failures
+
+
+def _failure_of(job: Any) -> str | None:
+    try:
+        return job.result()
+    except RuntimeError as error:
+        return f"{first_line(error)}. See {job.paths.stderr}"

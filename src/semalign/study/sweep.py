@@ -24,7 +24,7 @@ from semalign.runs.folder import RunFolder, read_result
 from semalign.runs.scored_images import scored_on
 from semalign.study.cache_size import cached_parts
 from semalign.study.grid import Run
-from semalign.study.plan import Planned, read_plan, write_plan
+from semalign.study.plan import Plan, Planned, PlannedRun, read_plan, write_plan
 
 
 class Sweep:
@@ -32,7 +32,7 @@ class Sweep:
 
     def __init__(self, runs: Sequence[Run], folder: Path, engine: str = "auto") -> None:
         self.runs, self.folder, self._engine = runs, folder, engine
-        self._planned: set[Planned] = set()
+        self._plan = Plan()
         self._begun: dict[Path, CfgNode] = {}
         self._cached_parts: dict[Hashable, int] = {}
         self.wants_gpu = False
@@ -77,13 +77,14 @@ class Sweep:
         """Lets a report count the runs that are missing."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):
-            write_plan(self.folder, read_plan(self.folder) | self._planned)
+            write_plan(self.folder, read_plan(self.folder) | self._plan)
 
     def _check(self, run: Run) -> str:
         folder = RunFolder(self.folder / run.folder)
         with _naming(run.folder):
             cfg = _checked_config(run.settings | {"OUTPUT_DIR": folder.path})
-        self._planned.add(Planned(cfg.DATASET.NAME, cfg.DATASET.NUM_LABELED, cfg.DATASET.TARGET_DOMAINS, cfg.SEED))
+        self._plan.places.add(Planned(cfg.DATASET.NAME, cfg.DATASET.NUM_LABELED, cfg.DATASET.TARGET_DOMAINS, cfg.SEED))
+        self._plan.runs[run.folder.as_posix()] = PlannedRun(cfg.DATASET.TARGET_DOMAINS, cfg.SEED, run.point)
         self._cached_parts |= cached_parts(cfg) if cfg.TRAINER.NAME != FIT else {}
         self.wants_gpu |= cfg.USE_CUDA
         if folder.record.exists():

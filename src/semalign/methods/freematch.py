@@ -6,7 +6,10 @@ from torch.nn import functional as F
 from yacs.config import CfgNode
 
 from semalign.config.option import Option, without
-from semalign.methods import Backbone, Batch, Method, PseudoLabels, Step, Teacher
+from semalign.methods.base import Method
+from semalign.methods.step import Batch, PseudoLabels, Step
+from semalign.methods.teacher import Teacher
+from semalign.models.backbone import Backbone
 
 
 def balanced(probabilities: Tensor, histogram: Tensor) -> Tensor:
@@ -30,18 +33,15 @@ class FreeMatch(Method):
         self.teacher = Teacher(self, decay=self.settings.DECAY)
 
     def step(self, batch: Batch) -> Step:
-        features = self.features(batch.weak)
-        weak = self.head(features).detach()
-        self.update_averages(batch.unlabeled(weak).flatten(0, 1).softmax(-1))
-        thresholds = self.global_threshold * self.class_probabilities / self.class_probabilities.max()
-        pseudo = PseudoLabels(weak, thresholds)
-        logits = self.sampled_logits(batch.unlabeled(self.features(batch.strong)))
-        fairness = self.fairness(logits.flatten(0, 1), batch.unlabeled(pseudo.mask).flatten())
-        losses = {
-            "supervised": self.supervised_loss(batch, batch.labeled(features)),
-            "unsupervised": self.consistency_loss(batch, logits, batch.unlabeled(pseudo)),
-            "fairness": batch.scale * self.settings.FAIRNESS_WEIGHT * fairness,
-        }
+        with torch.no_grad():
+            weak = self.head(self.features(batch.weak))
+        self.update_averages(weak.flatten(0, 1).softmax(-1))
+        pseudo = PseudoLabels(weak, self.global_threshold * self.class_probabilities / self.class_probabilities.max())
+        losses = self.settled({"supervised": self.supervised_loss(batch, self.features(batch.labeled(batch.weak)))})
+        logits = self.sampled_logits(self.features(batch.strong))
+        fairness = self.fairness(logits.flatten(0, 1), pseudo.mask.flatten())
+        losses["unsupervised"] = self.consistency_loss(batch, logits, pseudo)
+        losses["fairness"] = batch.scale * self.settings.FAIRNESS_WEIGHT * fairness
         return Step(losses, pseudo, {"global_threshold": self.global_threshold})
 
     def update_averages(self, probabilities: Tensor) -> None:
@@ -49,12 +49,12 @@ class FreeMatch(Method):
         rate = 1 - self.settings.MOMENTUM
         self.global_threshold.lerp_(confidence.mean(), rate)
         self.class_probabilities.lerp_(probabilities.mean(0), rate)
-        self.histogram.lerp_(F.one_hot(labels, self.num_classes).float().mean(0), rate)
+        self.histogram.lerp_(F.one_hot(labels, self.num_classes).to(probabilities).mean(0), rate)
 
     def fairness(self, logits: Tensor, mask: Tensor) -> Tensor:
         """The negative cross-entropy, as in USB; zero if the mask keeps nothing."""
-        predictions = F.one_hot(logits.argmax(-1), self.num_classes).float()
-        kept = balanced(mask.float() @ logits.softmax(-1), mask.float() @ predictions)
+        predictions = F.one_hot(logits.argmax(-1), self.num_classes).to(logits)
+        kept = balanced(mask.to(logits) @ logits.softmax(-1), mask.to(logits) @ predictions)
         return mask.any() * (balanced(self.class_probabilities, self.histogram) * (kept + 1e-12).log()).sum()
 
     def after_step(self, batch: Batch) -> None:

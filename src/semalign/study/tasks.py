@@ -1,0 +1,71 @@
+"""The tasks of a sweep on one dataset: each label budget, target and choice of sources."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from semalign.config.keys import SHARED_OPTIONS
+from semalign.config.tree import Settings, read_settings
+from semalign.data.benchmarks import BENCHMARKS, dataset_config
+from semalign.data.contents import read_contents
+from semalign.data.names import FOLDER
+from semalign.data.readers import labels_in_all
+from semalign.data.request import DataRequest
+from semalign.engine.configure import build_config
+from semalign.errors import SemAlignError, unknown
+
+BUDGET, SOURCES, TARGETS = "DATASET.NUM_LABELED", "DATASET.SOURCE_DOMAINS", "DATASET.TARGET_DOMAINS"
+
+SourceChoice = int | Sequence[str]  # every choice of so many, or these
+
+
+@dataclass(frozen=True)
+class Task:
+    dataset: str
+    dataset_settings: Settings
+    num_labeled: int | None  # None leaves it to the settings
+    target: str  # empty: none
+    sources: tuple[str, ...]  # empty: all the others
+
+
+def benchmarks_domains(name: str) -> Sequence[str]:
+    """Those of any other dataset are not known without its images."""
+    benchmark = BENCHMARKS.get(read_settings(dataset_config(name)).get("DATASET.NAME", ""))
+    return benchmark.domains if benchmark else ()
+
+
+def tasks_of(
+    name: str, given: Settings, labels_per_class: Sequence[int], targets: Sequence[str], sources: Sequence[SourceChoice]
+) -> Iterator[Task]:
+    """`given` has the settings that reach every run. A folder is read only where the sweep does not say enough."""
+    dataset = read_settings(dataset_config(name))
+    data = {key: value for key, value in (dataset | given).items() if key.startswith("DATASET.")}
+    kind, domains = data.get("DATASET.NAME"), benchmarks_domains(name)
+    if not domains and kind != FOLDER and (labels_per_class or sources):
+        raise SemAlignError(f"labels_per_class and sources are for the benchmarks and for folders, not for {name}.")
+    if domains:
+        targets = [domain for domain in domains if domain in targets or not targets]
+    elif kind == FOLDER and (sources or (data.get("DATASET.PROTOCOL") == "paper" and not targets)):
+        domains = read_contents(DataRequest.from_config(build_config(data))).domains
+        named_sources = SHARED_OPTIONS[SOURCES].parse(SOURCES, data.get(SOURCES, ()))
+        if data.get("DATASET.PROTOCOL") == "paper" and len(domains) > 1:
+            targets = targets or [domain for domain in domains if domain not in named_sources]
+    for per_class, target in itertools.product(labels_per_class or [0], targets or [""]):
+        for chosen in _choices(sources, domains, target):
+            place = {TARGETS: [target] if target else []} | ({SOURCES: chosen} if chosen else {})
+            budget = labels_in_all(build_config(data | place), per_class) if per_class else None
+            yield Task(name, dataset, budget, target, chosen)
+
+
+def _choices(sources: Sequence[SourceChoice], domains: Sequence[str], target: str) -> list[tuple[str, ...]]:
+    others, found = [domain for domain in domains if domain != target], list[tuple[str, ...]]()
+    for choice in sources:
+        if isinstance(choice, int):
+            if choice > len(others):
+                raise SemAlignError(f"`sources` asks for {choice}, but there are {len(others)} beside the target.")
+            found += itertools.combinations(others, choice)
+        elif strangers := [name for name in choice if name not in domains]:
+            raise unknown("domain", strangers[0], domains)
+        elif target not in choice:
+            found.append(tuple(domain for domain in others if domain in choice))
+    return list(dict.fromkeys(() if len(each) == len(others) else each for each in found)) if sources else [()]
