@@ -176,6 +176,22 @@ def test_one_class_one_domain_and_a_damaged_file(fit, tmp_path, said):
     assert result["left_out"]["all"]["accuracy"] == 100 and "say little of a new domain" in said()
 
 
+def test_a_class_that_nothing_tells_of_is_named(fit, tmp_path, said):
+    classes = ["class_1", "class_2", "class_3"]
+    assert (
+        fit(make_folder(tmp_path / "images", "ab", classes[:2]), "--classes", *classes)["unknown_classes"]
+        == classes[2:]
+    )
+    assert "class_3, so it will never be predicted" in said()
+
+
+def test_in_bf16_the_scored_images_are_still_read_in_fp32(tiny_clip, tmp_path, said):
+    root, settings = make_folder(tmp_path / "images", seed=11), {"TRAIN.PRECISION": "bf16"}
+    model = semalign.fit(root, tmp_path / "run", backbone=tiny_clip[0], target_domains=["d"], settings=settings)
+    assert model.result["accuracy"] == share_right(model, root / "d") == 100
+    assert "54 images, in bf16\nComputing the features of 18 images, in fp32" in said()
+
+
 def test_failed_features_point_to_train(fit, tmp_path, said):
     rng = np.random.default_rng(0)
     for number in range(90):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import ENGINES, TRAINERS, config, train
+from support import ENGINES, TRAINERS, config, make_folder, run, train
 
 import semalign
 from semalign.augment.views import View
@@ -37,6 +37,15 @@ def test_a_gpu_run_predicts_the_same_on_the_cpu(images, tmp_path, trainer, preci
     assert result["device"] == torch.cuda.get_device_name()
     on_gpu, on_cpu = (semalign.load(tmp_path, use_cuda=flag).predict(images / "d") for flag in (True, False))
     assert [each.probability for each in on_gpu] == pytest.approx([each.probability for each in on_cpu], abs=1e-4)
+
+
+def test_a_fit_on_the_gpu_predicts_the_same_on_the_cpu_and_is_reviewed(tiny_clip, tmp_path):
+    root = make_folder(tmp_path / "images", unlabeled=6)
+    model = semalign.fit(root, tmp_path / "run", backbone=tiny_clip[0], target_domains=["d"])
+    on_gpu, on_cpu = model.predict(root / "d"), semalign.load(tmp_path / "run", use_cuda=False).predict(root / "d")
+    assert [each.probability for each in on_gpu] == pytest.approx([each.probability for each in on_cpu], abs=1e-3)
+    run("suggest", tmp_path / "run"), run("audit", tmp_path / "run")
+    assert (model.result["accuracy"], len(list(tmp_path.glob("run/*.html")))) == (100, 2)
 
 
 def test_evaluation_is_not_rounded_to_tf32():

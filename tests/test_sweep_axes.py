@@ -141,7 +141,7 @@ def test_a_sweep_with_references_and_a_failed_point_is_selected_from(images, tmp
     run("report", tmp_path, "--select", "val")
     text = " ".join(said().split())
     assert "no selection: folder_paper/nlab18/FullMatch,LR=1e+30/d/seed1." in text
-    assert "by 9 held-out labels" in text and "FullMatch d 1 LR=0.01 1" in text and "--- Frozen probe" in text
+    assert "by 9 held-out labels" in text and "FullMatch d 1 C_OPTIM.LR 0.01 1" in text and "--- Frozen probe" in text
 
 
 def test_the_time_left_comes_from_the_logs_and_then_from_finished_runs(tmp_path, monkeypatch):

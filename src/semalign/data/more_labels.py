@@ -7,6 +7,7 @@ from semalign.data.label_table import as_on_disk, filled_labels, header_of
 from semalign.data.names import Entry, says_unlabeled
 from semalign.errors import SemAlignError, unknown
 from semalign.fingerprints import locate
+from semalign.log import logger
 
 
 def is_for_review(table: Path) -> bool:
@@ -29,6 +30,8 @@ def read_more_labels(
             name = _class_named(label, known, table)
             if of_table.setdefault(path, name) != name:
                 raise SemAlignError(f"{table} gives {written!r} two labels. An image takes one: keep one row.")
+        if not of_table:
+            logger.warning(f"{table} has no label filled in. Was it saved under another name?")
         labels |= of_table
     return labels
 

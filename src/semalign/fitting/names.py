@@ -42,8 +42,6 @@ def _do_without(reason: str, class_names: Sequence[str], unlabeled: Sequence[str
             f"Label an image of each, or describe them to a SigLIP or CLIP: {_ADVICE}"
         )
     logger.info(f"{reason}, so the names are not used.")
-    if unlabeled:
-        logger.warning(f"The sources have no label of {some(unlabeled)}, which will never be predicted.")
     return None
 
 

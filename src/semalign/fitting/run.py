@@ -1,5 +1,6 @@
 """One fit, from its config to its run folder."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from yacs.config import CfgNode
 from semalign.config.keys import FIT
 from semalign.data.cache import training_range
 from semalign.data.dataset import Dataset, Item
-from semalign.data.readers import Reader, read_dataset
+from semalign.data.readers import read_dataset
 from semalign.data.request import DataRequest
 from semalign.devices import choose_device
 from semalign.engine import runtime
@@ -39,10 +40,10 @@ from semalign.runs.result import describe_images, describe_task, versions
 from semalign.runs.scored_images import scored_on
 
 
-def fit(cfg: CfgNode, read: Reader = read_dataset) -> "Fit":
+def fit(cfg: CfgNode) -> "Fit":
     """Nothing is written until the model and its result are there."""
     with transcript() as log:
-        started, dataset = time.monotonic(), read(cfg)
+        started, dataset = time.monotonic(), read_dataset(cfg)
         check_folder(cfg, dataset)
         run = Fit(cfg, dataset)
         result = run.result() | {"seconds": time.monotonic() - started, "history": []}
@@ -87,6 +88,7 @@ class Fit:
         )
         findings = {
             "shares": learnt.shares,
+            "unknown_classes": list(itertools.compress(dataset.class_names, ~learnt.is_known)),
             "calibrated": scale is not None,
             "trial": "domains" if learnt.trial.leaves_out_domains else "images",
             "left_out": {name: each._asdict() for name, each in trust.left_out(learnt.trial, dataset.sources).items()},

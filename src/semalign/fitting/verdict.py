@@ -3,6 +3,7 @@
 from typing import Any
 
 from semalign import escaping
+from semalign.errors import some
 from semalign.log import logger
 
 _PARTS = {"labels": "the labels' probe", "names": "the names", "images": "all source images"}
@@ -11,6 +12,8 @@ _PARTS = {"labels": "the labels' probe", "names": "the names", "images": "all so
 def tell_verdict(result: dict[str, Any]) -> None:
     shares = ", ".join(f"{title} {result['shares'].get(part, 0):.0%}" for part, title in _PARTS.items())
     logger.info(f"The model rests on {shares}.")
+    if unknown := result["unknown_classes"]:
+        logger.warning(f"No label and no useful name tells of {some(unknown)}, so it will never be predicted.")
     if not result["calibrated"]:
         logger.warning("No label could be held out, so the probabilities are not calibrated.")
     if not result["left_out"]:

@@ -17,6 +17,7 @@ from semalign.engine.configure import translator_for
 from semalign.errors import SemAlignError, unknown
 from semalign.fitting.config import OPTIONS as FITS_OPTIONS
 from semalign.methods import find_method
+from semalign.study.result_files import short_key
 from semalign.study.tasks import BUDGET, SOURCES, SourceChoice, Task, benchmarks_domains, tasks_of
 
 T = TypeVar("T")
@@ -106,7 +107,7 @@ class Grid:
             key = str(folder).casefold()  # some file systems ignore case
             if key in runs:
                 raise SemAlignError(f"The sweep has {folder} twice. Remove one, or give each trainer a `label`.")
-            runs[key] = Run(folder, settings, ", ".join(values))
+            runs[key] = Run(folder, settings, _in_words(point))
         return list(runs.values())
 
     def _points_of(self, row: Row, varied: dict[str, list[Any]], overrides: Settings) -> list[Settings]:
@@ -175,6 +176,13 @@ def _keep(kind: str, entries: Sequence[T], wanted: Sequence[Any] | None, name_of
         if name not in names:
             raise unknown(f"{kind} of this sweep", name, names)
     return [entry for entry in entries if not wanted or name_of(entry) in wanted]
+
+
+def _in_words(point: Settings) -> str:
+    """What a selection may choose, and so without the keys of the data."""
+    return ", ".join(
+        f"{short_key(key)} {typed(value)}" for key, value in point.items() if not key.startswith("DATASET.")
+    )
 
 
 def _as_folder_name(text: str) -> str:

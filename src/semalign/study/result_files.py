@@ -120,7 +120,7 @@ def _origin_of(stored: dict[str, Any]) -> str:
 
 def _settings_of(stored: dict[str, Any]) -> dict[str, str]:
     settings = stored["departures"] | {"TRAIN.PRECISION": stored["precision"]}
-    implied = {"DATASET.TABLE"}  # its labels are part of the folder's identity
+    implied = {"DATASET.TABLE", "TRAINER.DISTILL.PROBABILITIES"}  # these follow the folder and the split
     if settings.get("OPTIM.LR_SCHEDULER") == "cosine_steps":  # the other optimisers follow it
         implied |= {key for key in settings if key.endswith("_OPTIM.LR_SCHEDULER") and settings[key] == "cosine_steps"}
     kept = {key: value for key, value in settings.items() if key not in implied}
