@@ -247,9 +247,11 @@ def test_cut_cache_indexes_are_rebuilt(images, tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "_SETTLED_NS", 0)
     train(images, tmp_path / "first")
     indexes = {path: path.read_bytes() for path in (tmp_path / "cache").rglob("*.json")}
-    assert len({path.parent for path in indexes}) == 3
-    for path, content in indexes.items():
+    (ranges,) = (tmp_path / "cache").rglob("*.sqlite")
+    assert len({path.parent for path in indexes}) == 2
+    for path, content in (indexes | {ranges: (whole := ranges.read_bytes())}).items():
         path.write_bytes(content[: len(content) // 2])
     train(images, tmp_path / "second")
     assert same_weights(tmp_path / "first", tmp_path / "second")
     assert all(json.loads(path.read_bytes()) == json.loads(content) for path, content in indexes.items())
+    assert ranges.stat().st_size == len(whole)

@@ -35,7 +35,8 @@ from semalign.methods import Batch, PseudoLabels, Step, find_method
 
 def confident(trainer):
     """A threshold that an untrained model's pseudo-labels pass."""
-    return {"TRAINER.NAME": trainer, f"{find_method(trainer).node()}.CONF_THRE": 0.34}
+    method = find_method(trainer)
+    return {"TRAINER.NAME": trainer} | ({f"{method.node()}.CONF_THRE": 0.34} if "CONF_THRE" in method.options else {})
 
 
 def semalign_and_batch(changes=None):

@@ -109,7 +109,7 @@ def test_a_sweep_is_interrupted_resumes_carries_on_past_a_failure_and_skips_what
     assert snapshot(tmp_path) == before
     assert "OPTIM.LR was 0.003" in refusal(run, "sweep", *arguments, "OPTIM.LR", 1)
     run("report", tmp_path)
-    assert f"FixMatch† {json.loads((first / 'result.json').read_text())['accuracy']:.1f}" in " ".join(said().split())
+    assert f"FixMatch {json.loads((first / 'result.json').read_text())['accuracy']:.1f}" in " ".join(said().split())
 
 
 def test_the_runs_of_a_killed_sweep_save_and_end(images, tmp_path):

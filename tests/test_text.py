@@ -75,7 +75,8 @@ def test_siglip_gives_the_text_that_it_compares_with_images(tiny_clip, tmp_path)
     assert torch.allclose(ours, expected, atol=1e-6)
 
 
-def test_text_is_encoded_once_and_a_cold_cache_changes_no_result(tiny_clip, images, tmp_path, said):
+def test_text_is_encoded_once_and_a_cold_cache_changes_no_result(tiny_clip, images, tmp_path, said, monkeypatch):
+    monkeypatch.setenv("SEMALIGN_CACHE", str(tmp_path / "cache"))
     changes = {"TRAINER.SEMALIGN.PROTOTYPES": "text", "TRAINER.SEMALIGN.TEXT_ENCODER": tiny_clip[0]}
     cold, warm = (train(images, tmp_path / name, changes) for name in ("cold", "warm"))
     assert said().count("Encoding the class prompts") == 1
@@ -117,7 +118,7 @@ def test_an_encoder_that_cannot_be_had(tmp_path, monkeypatch):
 
 
 def test_names_become_words_and_poor_ones_are_named(said):
-    prompts = class_prompts(["Alarm_Clock", "7", "n02084071", "alarm clock"], ["a {}."], "")
+    prompts = class_prompts(["Alarm_Clock", "7", "n02084071", "alarm clock"], ["a {}."], "", "Give better text.")
     assert (prompts["Alarm_Clock"], prompts["7"]) == (["a alarm clock."], ["a digit seven."])
     warnings = said()
     assert "little to a text encoder: n02084071. Give better text" in warnings

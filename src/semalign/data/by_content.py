@@ -18,14 +18,22 @@ class ContentCache:
 
     def read(self, digests: Iterable[str]) -> Iterator[tuple[str, bytes]]:
         """Those that it has."""
-        with self._opened() as database:
+        with self._dropped_if_damaged(), self._opened() as database:
             for digest in digests:
                 yield from database.execute("SELECT digest, value FROM pictures WHERE digest = ?", [digest])
 
     def write(self, values: Mapping[str, bytes]) -> None:
         """A file without a digest is not kept."""
-        with self._opened() as database, database:
+        with self._dropped_if_damaged(), self._opened() as database, database:
             database.executemany("REPLACE INTO pictures VALUES (?, ?)", (row for row in values.items() if row[0]))
+
+    @contextmanager
+    def _dropped_if_damaged(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError:
+            if self._path:
+                self._path.unlink(missing_ok=True)
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
@@ -35,7 +43,7 @@ class ContentCache:
                 database.execute("CREATE TABLE IF NOT EXISTS pictures (digest TEXT PRIMARY KEY, value BLOB)")
                 database.execute("BEGIN")  # else each query takes the file's lock anew
                 yield database
-        except sqlite3.Error as error:
+        except sqlite3.OperationalError as error:
             raise SemAlignError(
-                f"Cannot use the cache {path}: {first_line(error)}. Delete it, or move the cache with SEMALIGN_CACHE."
+                f"Cannot use the cache {path}: {first_line(error)}. Clear the cause, or move the cache with SEMALIGN_CACHE."
             ) from None

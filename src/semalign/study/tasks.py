@@ -44,7 +44,8 @@ def tasks_of(
     if not domains and kind != FOLDER and (labels_per_class or sources):
         raise SemAlignError(f"labels_per_class and sources are for the benchmarks and for folders, not for {name}.")
     if domains:
-        targets = [domain for domain in domains if domain in targets or not targets]
+        if not (targets := [domain for domain in domains if domain in targets or not targets]):
+            return  # they are another benchmark's
     elif kind == FOLDER and (sources or (data.get("DATASET.PROTOCOL") == "paper" and not targets)):
         domains = read_contents(DataRequest.from_config(build_config(data))).domains
         named_sources = SHARED_OPTIONS[SOURCES].parse(SOURCES, data.get(SOURCES, ()))
