@@ -98,7 +98,7 @@ def test_the_pages_own_commands_rebuild_its_tables_from_the_result_files(monkeyp
     monkeypatch.chdir(REPOSITORY)
     for command in re.findall(r"^semalign (report results/.*)", page("results.md"), re.MULTILINE):
         run(*shlex.split(command, comments=True), "--format", "markdown")
-    reported, shown = rows_in(said()), rows_in(page("results.md"))
+    reported, shown = rows_in(said().replace("\\", "")), rows_in(page("results.md"))
     assert shown and [row for row in shown if row not in reported] == []
 
 

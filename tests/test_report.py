@@ -136,6 +136,7 @@ def test_departures_and_generated_splits_are_marked(write, report, trained):
     write("SemAlign", 1, 60, departures={"TRAINER.SEMALIGN.TEMPERATURE": 1.0}, split=split)
     text = report("--targets", "photo")
     assert all(part in text for part in ("PACS†‡", "SemAlign 94.0", "SemAlign, TEMPERATURE 1.0† 72.0", "only photo"))
+    assert "our gap" not in text
 
 
 NAME = r"=1+1 <b> a_b% |\&{[~$#^"

@@ -75,7 +75,9 @@ class Column:
 
     @property
     def is_the_papers_task(self) -> bool:
-        return self.measure == TARGET and not self.sources
+        """Its figures are means over every target, which a mean over some cannot be held to."""
+        domains = BENCHMARKS[self.dataset].domains if self.dataset in BENCHMARKS else ()
+        return self.measure == TARGET and not self.sources and set(self.targets) == set(domains)
 
     @property
     def budget(self) -> str:
