@@ -45,5 +45,5 @@ class ContentCache:
                 yield database
         except sqlite3.OperationalError as error:
             raise SemAlignError(
-                f"Cannot use the cache {path}: {first_line(error)}. Clear the cause, or move the cache with SEMALIGN_CACHE."
+                f"Cannot use the cache {path}: {first_line(error)}. Clear the cause, or set SEMALIGN_CACHE."
             ) from None
