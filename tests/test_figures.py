@@ -76,7 +76,7 @@ def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     assert not {"script", "i", "link"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for tag, attributes in page.tags if tag == "img"]
     assert len(sources) > len(FIGURES)
-    assert all(source.startswith("data:image/") for source in sources)
+    assert all(source.startswith("data:image/png") for source in sources)
 
 
 def test_several_runs_even_with_nothing_to_evaluate_on(images, tmp_path):

@@ -25,16 +25,16 @@ def table(cells: dict[str, str]) -> str:
     return f"<table>{rows}</table>"
 
 
-def picture(content: bytes, description: str, kind: str = "png") -> str:
-    return f'<img alt="{text(description)}" src="data:image/{kind};base64,{base64.b64encode(content).decode()}">'
+def picture(content: bytes, description: str) -> str:
+    return f'<img alt="{text(description)}" src="data:image/png;base64,{base64.b64encode(content).decode()}">'
 
 
 def card(image: Image.Image, path: str, caption: str) -> str:
     """`caption` is markup."""
     image, buffer = image.copy(), io.BytesIO()
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    image.save(buffer, "JPEG", quality=90)
-    thumbnail = picture(buffer.getvalue(), path, "jpeg")
+    image.save(buffer, "PNG")
+    thumbnail = picture(buffer.getvalue(), path)
     return f"<figure>{thumbnail}<figcaption>{caption}<small>{text(path)}</small></figcaption></figure>"
 
 

@@ -13,6 +13,7 @@ from semalign.figures.lettering import caption, lettering
 from semalign.files import atomic_file
 from semalign.study.result_files import TARGET, Result, describe
 from semalign.study.results import Column, rows_of
+from semalign.study.summary import pooled_means
 
 _TITLES = {
     "labels": "Labels for each class and source",
@@ -93,6 +94,4 @@ def _panel_of(column: Column, axis: str) -> str:
 
 
 def _seed_means(row: str, columns: Sequence[Column]) -> list[float]:
-    means, weights = [column.seed_means(row) for column in columns], [len(column.targets) for column in columns]
-    seeds = [seed for seed in means[0] if all(seed in each for each in means)]
-    return [statistics.fmean([each[seed] for each in means], weights) for seed in seeds]
+    return list(pooled_means(row, columns, weights=[len(column.targets) for column in columns]).values())

@@ -11,6 +11,7 @@ from semalign.log import logger
 from semalign.runs.folder import RunFolder
 from semalign.study.sweep import Sweep
 
+_BETWEEN_REDRAWS = 1
 _BETWEEN_LINES = 600  # seconds, where no terminal shows the bar
 
 
@@ -44,9 +45,10 @@ class SweepProgress:
         self._said_at = -math.inf
 
     def show(self) -> None:
-        self._bar.set_description_str(status := self.status())
-        if time.monotonic() - self._said_at > _BETWEEN_LINES and self._bar.disable:
-            logger.info(status)
+        """Not at every call: a status reads the log of each running run."""
+        if time.monotonic() - self._said_at > (_BETWEEN_LINES if self._bar.disable else _BETWEEN_REDRAWS):
+            say = logger.info if self._bar.disable else self._bar.set_description_str
+            say(self.status())
             self._said_at = time.monotonic()
 
     def close(self) -> None:

@@ -53,7 +53,7 @@ def summarize(
     row: str, columns: Sequence[Column], targets: Sequence[str] = (), baseline: str = USUAL_BASELINE
 ) -> Summary:
     """A row's figures in a column, or in the average of several."""
-    means = _seed_means(row, columns, targets)
+    means = pooled_means(row, columns, targets)
     printed = [paper.ACCURACY.get((row, column.dataset, column.num_labeled)) for column in columns]
     is_in_the_paper = all(printed) and not targets and all(column.is_the_papers_task for column in columns)
     return Summary(
@@ -67,7 +67,7 @@ def summarize(
 
 
 def _gain(row: str, baseline: str, columns: Sequence[Column], targets: Sequence[str]) -> Gain | None:
-    ours, theirs = (_seed_means(name, columns, targets) for name in (row, baseline))
+    ours, theirs = (pooled_means(name, columns, targets) for name in (row, baseline))
     by_seed = {seed: ours[seed] - theirs[seed] for seed in ours if seed in theirs}
     if not by_seed:
         return None
@@ -82,10 +82,13 @@ def _gain(row: str, baseline: str, columns: Sequence[Column], targets: Sequence[
     return Gain(statistics.fmean(differences), margin, len(differences), min(by_run), max(by_run))
 
 
-def _seed_means(row: str, columns: Sequence[Column], targets: Sequence[str]) -> dict[int, float]:
+def pooled_means(
+    row: str, columns: Sequence[Column], targets: Sequence[str] = (), weights: Sequence[int] | None = None
+) -> dict[int, float]:
+    """Each seed's mean across the columns, for the seeds that all of them have."""
     means = [column.seed_means(row, targets) for column in columns]
     shared = [seed for seed in means[0] if all(seed in each for each in means)]
-    return {seed: statistics.fmean(each[seed] for each in means) for seed in shared}
+    return {seed: statistics.fmean([each[seed] for each in means], weights) for seed in shared}
 
 
 def _margin(differences: Sequence[float]) -> float:

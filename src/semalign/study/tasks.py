@@ -51,11 +51,16 @@ def tasks_of(
         named_sources = SHARED_OPTIONS[SOURCES].parse(SOURCES, data.get(SOURCES, ()))
         if data.get("DATASET.PROTOCOL") == "paper" and len(domains) > 1:
             targets = targets or [domain for domain in domains if domain not in named_sources]
-    for per_class, target in itertools.product(labels_per_class or [0], targets or [""]):
-        for chosen in _choices(sources, domains, target):
-            place = {TARGETS: [target] if target else []} | ({SOURCES: chosen} if chosen else {})
-            budget = labels_in_all(build_config(data | place), per_class) if per_class else None
-            yield Task(name, dataset, budget, target, chosen)
+    places = [(target, chosen) for target in targets or [""] for chosen in _choices(sources, domains, target)]
+    cells = {place: _cells(data, *place) for place in places} if labels_per_class else {}
+    for per_class, place in itertools.product(labels_per_class or [0], places):
+        yield Task(name, dataset, per_class * cells[place] if per_class else None, *place)
+
+
+def _cells(data: Settings, target: str, sources: tuple[str, ...]) -> int:
+    """The labels that one for each class and source comes to. For a folder, that takes reading it."""
+    domains = {TARGETS: [target] if target else []} | ({SOURCES: sources} if sources else {})
+    return labels_in_all(build_config(data | domains), 1)
 
 
 def _choices(sources: Sequence[SourceChoice], domains: Sequence[str], target: str) -> list[tuple[str, ...]]:
