@@ -49,8 +49,8 @@ def fit(args: argparse.Namespace, layers: list[Settings]) -> None:
     from semalign.fitting import run  # likewise
     from semalign.fitting.config import fit_config
 
-    *files, flags, pairs = layers
-    cfg = fit_config(*map(without_the_papers_network, files), flags, pairs)
+    first, *others = layers
+    cfg = fit_config(without_the_papers_network(first) if args.dataset_config_file else first, *others)
     if not args.no_train:
         run.fit(cfg)
 
