@@ -13,8 +13,10 @@ from support import OWN, TINY, copy, make_folder, pairs, picture, refusal, run, 
 
 import semalign
 from semalign.fitting import names
-from semalign.fitting.config import fit_config
+from semalign.fitting.config import USUAL_BACKBONE, fit_config
 from semalign.fitting.features import Features
+
+STUDENT = {"MODEL.BACKBONE.PRETRAINED": False, "INPUT.SIZE": 16, "INPUT.CUTOUT_LEN": 4, "TRAIN.MAX_STEPS": 40}
 
 
 @pytest.fixture
@@ -148,6 +150,8 @@ def test_no_labels_but_names(fit, fitted, tmp_path, said, place):
     else:
         assert "name them in --classes" in refusal(fit, root)
         assert "numbers alone" in refusal(fit, root, "--classes", "class_01,class_02")
+    assert "--distill needs labels" in refusal(fit, root, "--distill", "test_resnet", *flags, *pairs(STUDENT))
+    assert not (tmp_path / "run").exists()
     # A random text tower knows no names; these rows stand for one that does.
     with mock.patch("semalign.fitting.run.embedded_names", return_value=semalign.load(fitted[1]).classifier.weight):
         assert not fit(root, *flags)["calibrated"]
@@ -218,6 +222,16 @@ def test_suggestions_are_read_back_round_after_round(fit, tmp_path, flag, separa
     assert "holds nothing of yours" in refusal(run, "suggest", folder, "--output", folder / name)
     changes = {"DATASET.MORE_LABELS": str(folder / name), "TRAIN.MAX_STEPS": 1}
     assert train(root, tmp_path / "trained", changes, base=OWN)["split"]["labeled"] == 17
+
+
+@pytest.mark.parametrize("command", ["suggest", "audit"])
+def test_a_review_replaces_its_own_page_and_no_other(fitted, tmp_path, command):
+    (tmp_path / "notes.html").write_text("mine")
+    assert "no other page" in refusal(run, command, fitted[1], "--output", tmp_path / "notes.csv")
+    assert (tmp_path / "notes.html").read_text() == "mine" and not (tmp_path / "notes.csv").exists()
+    for _ in range(2):
+        run(command, fitted[1], "--output", tmp_path / "review.csv")
+    assert "review.csv" in (tmp_path / "review.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
@@ -315,10 +329,20 @@ def test_a_sweep_names_it_as_a_trainer_and_it_has_a_column_of_its_own(tiny_clip,
     assert columns == {"ERM": "PACS", "fit": f"PACS, frozen {tiny_clip[0].name}"}
 
 
+@pytest.mark.parametrize(
+    ("flag", "backbone"), [("--config-file", "resnet18"), ("--dataset-config-file", USUAL_BACKBONE)]
+)
+def test_only_a_datasets_file_has_its_resnet_passed_over(tmp_path, flag, backbone):
+    (tmp_path / "some.yaml").write_text("MODEL: {BACKBONE: {NAME: resnet18}}")
+    with mock.patch("semalign.fitting.run.fit") as fit:
+        flags = ["--trainer", "fit", flag, tmp_path / "some.yaml", "--output-dir", tmp_path / "run"]
+        run("train", *flags, "MODEL.BACKBONE.PRETRAINED", False)
+    assert backbone == fit.call_args.args[0].MODEL.BACKBONE.NAME
+
+
 def test_a_student_learns_from_the_fit_and_from_no_other(fit, tmp_path, said):
     root = make_folder(tmp_path / "images", each=1, unlabeled=12)
-    student = {"MODEL.BACKBONE.PRETRAINED": False, "INPUT.SIZE": 16, "INPUT.CUTOUT_LEN": 4, "TRAIN.MAX_STEPS": 40}
-    flags = ["--target-domains", "d", "--distill", "test_resnet", *pairs(student)]
+    flags = ["--target-domains", "d", "--distill", "test_resnet", *pairs(STUDENT)]
     fit(root, *flags)
     model = semalign.load(tmp_path / "run/distilled")
     assert model.result["accuracy"] == 100 and model.classifier.backbone.spec.name == "test_resnet"

@@ -155,8 +155,13 @@ def test_a_tower_predicts_and_exports_without_its_first_weights(images, tmp_path
     np.testing.assert_allclose(logits, exported.classifier(255 * pixels).detach(), atol=1e-3)
 
 
-def test_a_run_is_held_to_its_local_backbones_content(images, tmp_path):
+@pytest.mark.parametrize("spelled_out", [False, True])
+def test_a_run_is_held_to_its_local_backbones_content(images, tmp_path, spelled_out):
+    changes = using(tmp_path / "model")
+    if spelled_out:  # all else that would follow from the backbone
+        changes |= {"INPUT.PIXEL_MEAN": [0.5] * 3, "INPUT.PIXEL_STD": [0.5] * 3, "MODEL.BACKBONE.LAYER_DECAY": 1}
+        changes |= {"OPTIM.NAME": "adamw", "OPTIM.LR": 1e-4, "OPTIM.WEIGHT_DECAY": 0}
     saved("dinov2", tmp_path / "model")
-    train(images, tmp_path / "run", using(tmp_path / "model"))
+    train(images, tmp_path / "run", changes)
     saved("vit", tmp_path / "model")
-    assert "MODEL.BACKBONE.WEIGHTS was" in refusal(train, images, tmp_path / "run", using(tmp_path / "model"))
+    assert "MODEL.BACKBONE.WEIGHTS was" in refusal(train, images, tmp_path / "run", changes)

@@ -62,7 +62,7 @@ def fit(
         if labels_per_class is not None:
             cfg = fit_config(*layers, {"DATASET.NUM_LABELED": labels_in_all(cfg, labels_per_class)})
         student = distilling.student_config(cfg, distill, given) if distill else None
-        fitted = run.fit(cfg)
+        fitted = run.fit(cfg, is_teacher=student is not None)
         if student is None:
             return Model(fitted.classifier, read_result(RunFolder(cfg.OUTPUT_DIR).result))
         distilling.hand_over(student, fitted)

@@ -19,6 +19,7 @@ _TRANSFORMER_RATES = {
     "OPTIM.WEIGHT_DECAY": 0.05,
     "MODEL.BACKBONE.LAYER_DECAY": 0.8,
 }
+_FOLLOW_THE_BACKBONE = ("MODEL.BACKBONE.NAME", "MODEL.BACKBONE.WEIGHTS", *_INPUT_KEYS, *_TRANSFORMER_RATES)
 
 
 def dependent_defaults(settings: Settings, given: Collection[str], options: Mapping[str, Option]) -> Settings:
@@ -34,7 +35,7 @@ def dependent_defaults(settings: Settings, given: Collection[str], options: Mapp
         defaults["INPUT.VALUE_RANGE"] = AUTO
     if protocol == "own":
         defaults |= _own_images(settings, given, options)
-    if not all(key in given for key in (*_INPUT_KEYS, *_TRANSFORMER_RATES)):  # a stored run gives them all
+    if not all(key in given for key in _FOLLOW_THE_BACKBONE):  # a stored run gives them all
         defaults |= _of_the_backbone(settings, given, options)
     schedule = (settings if "OPTIM.LR_SCHEDULER" in given else settings | defaults)["OPTIM.LR_SCHEDULER"]
     if schedule == "cosine_steps":

@@ -82,18 +82,21 @@ def _row(fit: StoredFit, row: int) -> Row:
 
 
 def _place_for(chosen: Path | None, usual: Path) -> Path:
-    """Never over a table that someone has written labels in."""
+    """Never over a table that someone has written labels in, nor over another page."""
     if chosen is None:
         numbered = (usual.with_stem(f"{usual.stem}-{number}") for number in itertools.count(2))
         return next(path for path in itertools.chain([usual], numbered) if _is_free(path))
     if chosen.suffix.lower() != ".csv" or not _is_free(chosen.expanduser()):
-        raise SemAlignError(f"--output must be a .csv file that holds nothing of yours, unlike {chosen}.")
+        raise SemAlignError(
+            "--output must be a .csv file that holds nothing of yours, with no other page of its name beside it, "
+            f"unlike {chosen}."
+        )
     return chosen.expanduser()
 
 
 def _is_free(table: Path) -> bool:
     if not table.exists():
-        return True
+        return not table.with_suffix(".html").exists()
     try:
         return is_for_review(table) and not filled_labels(table)
     except SemAlignError:

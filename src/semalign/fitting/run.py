@@ -40,11 +40,13 @@ from semalign.runs.result import describe_images, describe_task, versions
 from semalign.runs.scored_images import scored_on
 
 
-def fit(cfg: CfgNode) -> "Fit":
+def fit(cfg: CfgNode, *, is_teacher: bool = False) -> "Fit":
     """Nothing is written until the model and its result are there."""
     with transcript() as log:
         started, dataset = time.monotonic(), read_dataset(cfg)
         check_folder(cfg, dataset)
+        if is_teacher and len({item.label for item in dataset.split.labeled}) < 2:
+            raise SemAlignError("--distill needs labels of two classes or more. Fit without it, and run `suggest`.")
         run = Fit(cfg, dataset)
         result = run.result() | {"seconds": time.monotonic() - started, "history": []}
         store_fit(setup_of_fit(run.cfg), run.dataset, run.classifier, result)
