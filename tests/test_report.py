@@ -157,13 +157,15 @@ def test_names_stay_text(write, report):
 @pytest.mark.parametrize("style", ["latex", "booktabs"])
 def test_the_latex_compiles(write, report, tmp_path, style):
     write(NAME, 1, 60, departures={"OPTIM.LR": 1})
-    tables = report("--format", style, "--per-target", "--time")
+    for seed in range(4, 25):
+        write("SemAlign", seed, 80)
+    tables = report("--format", style, "--per-target", "--per-seed", "--time")
     packages = "\\usepackage{booktabs}" if style == "booktabs" else ""
     (tmp_path / "a.tex").write_text(
         f"\\documentclass{{article}}{packages}\\begin{{document}}\n{tables}\n\\end{{document}}"
     )
     subprocess.run(["pdflatex", "-halt-on-error", "a.tex"], cwd=tmp_path, stdin=subprocess.DEVNULL, check=True)
-    assert (tmp_path / "a.pdf").exists()
+    assert (tmp_path / "a.pdf").exists() and b"Float too large" not in (tmp_path / "a.log").read_bytes()
 
 
 def test_runs_with_other_sources_have_a_column_of_their_own(write, report):
@@ -281,6 +283,14 @@ def test_references_lie_below_a_rule_and_booktabs_ranks_the_others(write, report
     assert "Every label" not in gains and "---\nEvery label" in report()
     plain = report("--format", "latex")
     assert "\\hline\nEvery label" in plain and "rule" not in plain and "textbf" not in plain
+
+
+@pytest.mark.parametrize("style", ["latex", "booktabs"])
+def test_a_long_list_of_runs_goes_on_in_further_floats(write, report, style):
+    for seed in range(4, 25):
+        write("SemAlign", seed, 80)
+    pages = [page for page in report("--format", style, "--per-seed").split("\n\n") if "Each run" in page]
+    assert [(page.count("FixMatch &"), page.count("SemAlign &")) for page in pages] == [(24, 16), (0, 8)]
 
 
 def test_a_plot_has_a_place_for_each_value_and_pools_the_choices_of_sources(write, report, tmp_path):

@@ -2,12 +2,13 @@ import json
 import signal
 import subprocess
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 import yaml
 from filelock import FileLock
-from support import COMMAND, TINY, refusal, run, same_weights, snapshot, spawn, train
+from support import COMMAND, TINY, make_folder, pairs, refusal, run, same_weights, snapshot, spawn, train
 
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.engine.configure import build_config
@@ -29,7 +30,7 @@ RUNS = {
     "table3": 12,
     "pacs": 60,
     "small": 40,
-    "digits": 96,
+    "digits": 132,
     "small_choices": 48,
     "backbones": 14,
 }
@@ -166,6 +167,41 @@ def test_the_size_that_is_foretold_is_that_of_the_cache(miniatures, tmp_path, mo
     for each in sweep.runs:
         run("train", "--no-train", *sweep.arguments(each), "DATASET.SPLIT_DIR", tmp_path / "splits")
     assert sum(file.stat().st_size for file in tmp_path.rglob("*.u8")) == sweep.cache_bytes
+
+
+class QueuedJob:
+    """Waits for one poll, runs for another, and then does its work in this process."""
+
+    job_id = "7_0"
+
+    def __init__(self, function, arguments):
+        self.states, self.result = iter(["PENDING", "RUNNING", "COMPLETED"]), lambda: function(arguments)
+
+    def done(self):
+        self.state = next(self.states)
+        return self.state == "COMPLETED"
+
+
+def test_a_slurm_sweep_waits_for_its_jobs_and_names_those_that_fail(miniatures, tmp_path, monkeypatch, said):
+    monkeypatch.setattr("semalign.study.slurm._POLL_SECONDS", 0)
+    monkeypatch.setattr("semalign.study.progress._BETWEEN_LINES", -1)
+    broken = {"trainer": "ERM", "label": "Diverges", "settings": {"OPTIM.LR": 1e30}}
+    (tmp_path / "sweep.yaml").write_text(json.dumps({"trainers": ["ERM", broken], "datasets": ["pacs"]}))
+    flags = ["--launcher", "slurm", "--engine", "builtin", "--targets", "photo", "--root", miniatures]
+    settings = pairs({key: TINY[key] for key in TINY if key != "DATASET.NAME"} | {"DATASET.NUM_LABELED": 21})
+    with mock.patch("submitit.SlurmExecutor") as executor:
+        executor().map_array = lambda function, lists: [QueuedJob(function, each) for each in lists]
+        why = refusal(run, "sweep", tmp_path / "sweep.yaml", *flags, "--output-dir", tmp_path / "runs", *settings)
+    text = said()
+    assert "Diverges" in why and "scancel 7" in text
+    assert text.index("0 of 2 done, 2 running") < text.index("1 of 2 done, 0 running, 1 failed")
+    assert [file.parts[-4] for file in tmp_path.rglob("result.json")] == ["ERM"]
+
+
+@pytest.mark.parametrize(("name", "count"), [("digits_selection", 12), ("digits_labels", 6)])
+def test_the_shipped_sweeps_of_a_folder_take_each_domain_in_turn(said, tmp_path, name, count):
+    root = make_folder(tmp_path / "images", each=12)
+    assert dry_run(said, f"configs/sweeps/{name}.yaml", "--root", root)[-1] == f"{4 * count} runs"
 
 
 def test_a_preempted_slurm_job_is_queued_again_with_the_same_arguments():

@@ -9,6 +9,9 @@ trainers:
   - FBCSA
   - DGWM
   - UPCSC
+  - FullMatch
+  - FreeMatch
+  - UPLM
 datasets: [folder_paper]
 targets: [mnist, mnist_m, svhn, usps]
 seeds: [1, 2, 3]

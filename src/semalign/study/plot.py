@@ -21,6 +21,7 @@ _TITLES = {
     "DATASET.LONG_TAIL": "Largest class over the smallest",
     "DATASET.WRONG_LABELS": "Share of wrong labels",
 }
+_MARKERS = "osD^vPX"
 
 Curve = dict[float, list[float]]  # at each place on the axis, each seed's mean
 
@@ -50,13 +51,19 @@ def write_plot(columns: Sequence[Column], axis: str, title: str, path: Path) -> 
                 means, spreads = (
                     [of(seeds) for seeds in curve.values()] for of in (statistics.fmean, statistics.pstdev)
                 )
-                style = {"color": f"C{rows.index(row)}", "linestyle": "--" if row in references else "-"}
-                lines[row] = panel.errorbar(list(curve), means, spreads, marker="o", markersize=4, capsize=2, **style)
+                style = _style(rows.index(row), is_reference=row in references)
+                lines[row] = panel.errorbar(list(curve), means, spreads, markersize=4, capsize=2, **style)
             _scale(panel, sorted({x for curve in by_row.values() for x in curve}))
             panel.set(title=caption(name, 60), xlabel=_TITLES.get(axis) or caption(axis, 60), ylabel=title)
         figure.legend(lines.values(), [caption(row, 40) for row in lines], loc="outside lower center", ncols=3)
         with atomic_file(path) as file:
             figure.savefig(file, format=path.suffix[1:], dpi=150)
+
+
+def _style(number: int, *, is_reference: bool) -> dict[str, str]:
+    """The ten colours repeat, and print may have none: so the markers differ too."""
+    marker = _MARKERS[number % len(_MARKERS)]
+    return {"color": f"C{number}", "marker": marker, "linestyle": "--" if is_reference else "-"}
 
 
 def _scale(panel: Any, places: list[float]) -> None:

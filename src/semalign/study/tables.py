@@ -66,8 +66,8 @@ def picks_table(report: Report) -> Table:
         for (target, seed), run in sorted(column.rows[row].items())
         if (pick := picks[run.path])
     ]
-    score = "Target" if report.rule == "oracle" else "Sources"
-    header = ["Column", "Method", "Target", "Seed", "Picked", "Of points", f"Its score on the {score.lower()}"]
+    score = "On the target" if report.rule == "oracle" else "On the sources"
+    header = ["Column", "Method", "Target", "Seed", "Picked", "Out of", score]
     first = 0 if len(report.columns) > 1 else 1
     return Table(f"The points{selected(report)}", header[first:], [row[first:] for row in rows])
 
