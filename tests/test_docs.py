@@ -9,6 +9,7 @@ from support import REPOSITORY, TINY, copy, make_folder, pairs, run, spawn
 
 from semalign.config.keys import SHARED_OPTIONS
 from semalign.methods import Method, all_methods
+from semalign.study import paper
 from semalign.study.results import read_report
 from semalign.study.summary import summarize
 
@@ -98,14 +99,22 @@ def test_the_pages_own_commands_rebuild_its_tables_from_the_result_files(monkeyp
     monkeypatch.chdir(REPOSITORY)
     for command in re.findall(r"^semalign (report results/.*)", page("results.md"), re.MULTILINE):
         run(*shlex.split(command, comments=True), "--format", "markdown")
-    reported, shown = rows_in(said().replace("\\", "")), rows_in(page("results.md"))
+    printed = re.sub(r"– \(0/\d+\)", "–", said().replace("\\", ""))
+    reported, shown = rows_in(printed), rows_in(page("results.md"))
     assert shown and [row for row in shown if row not in reported] == []
 
 
 def test_the_readme_has_the_stored_accuracies_and_all_methods_share_their_splits():
     (column,) = read_report([REPOSITORY / "results/small"]).columns  # which refuses splits that differ
-    shown = {row[1]: row[2] for row in rows_in((REPOSITORY / "README.md").read_text("utf-8"))[1:]}
-    assert shown == {row: f"{summarize(row, [column]).mean:.1f}" for row in column.rows}
+
+    def cells(row):
+        means = [summarize(row, [column], targets).mean for targets in [*zip(column.targets), ()]]
+        means.append(paper.ACCURACY[row, column.dataset, column.num_labeled])
+        return ["–" if mean is None else f"{mean:.1f}" for mean in means]
+
+    header, *rows = rows_in((REPOSITORY / "README.md").read_text("utf-8"))
+    assert header[2:-3] == column.targets
+    assert {row[1]: row[2:-1] for row in rows} == {row: cells(row) for row in column.rows}
 
 
 def test_the_table_of_backbones_is_what_the_result_files_hold():
