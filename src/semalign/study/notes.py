@@ -82,7 +82,7 @@ def notes_on(columns: Sequence[Column], cells: Sequence[Summary]) -> list[str]:
         notes.append(f"† Not at the paper's settings: {protocol}.")
     notes += [f"† {row}: {', '.join(own)}." for row in rows_of(columns) if (own := _own_settings(row, columns))]
     if any("‡" in marks_of(column) for column in columns):
-        notes.append("‡ On generated splits, which may differ from the published ones.")
+        notes.append("‡ On generated splits. Where a benchmark has published ones, they may differ.")
     return notes
 
 
