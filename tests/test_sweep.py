@@ -129,7 +129,8 @@ def test_the_runs_of_a_killed_sweep_save_and_end(images, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("time", "minutes"), [(240, 240), ("90:30", 91), ("12:00:00", 720), ("1-12", 2160), ("2-00:30", 2910)]
+    ("time", "minutes"),
+    [(240, 240), ("90:30", 91), ("12:00:00", 720), ("1-12", 2160), ("2-00:30", 2910), (0, 0), ("UNLIMITED", 0)],
 )
 def test_slurms_forms_of_time_are_minutes(time, minutes):
     assert job_parameters({"time": time})["time"] == minutes

@@ -49,12 +49,14 @@ def job_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
     parameters = DEFAULTS | dict(given)
     if given.keys() & {"mem_per_cpu", "mem_per_gpu"} and "mem" not in given:
         del parameters["mem"]
-    parameters["time"] = _minutes(str(parameters["time"]))  # submitit computes with it when it requeues
-    return {key: value for key, value in parameters.items() if value}
+    minutes = _minutes(str(parameters["time"]))  # submitit computes with it when it requeues
+    return {key: value for key, value in parameters.items() if value} | {"time": minutes}
 
 
 def _minutes(limit: str) -> int:
-    """Slurm's M, M:S and H:M:S; after a number of days, H, H:M and H:M:S."""
+    """Slurm's M, M:S and H:M:S; after a number of days, H, H:M and H:M:S. Zero is no limit."""
+    if limit.upper() in ("UNLIMITED", "INFINITE"):
+        return 0
     if not re.fullmatch(r"(\d{1,4}-)?\d{1,9}(:\d{1,2}){0,2}", limit):
         raise SemAlignError(f"--slurm time={limit} is no time. Give minutes, or as in 12:00:00 or 2-00:00.")
     days, _, clock = limit.rpartition("-")
