@@ -208,7 +208,9 @@ def test_each_folder_is_one_column_named_for_it_with_its_own_seeds(tmp_path, sai
     text = " ".join(said().split())
     assert "Target accuracy (%), all labels Method leaves† pets† " in text
     assert f"ERM† {sum(first) / 2:.1f} {sum(second) / 2:.1f} (1/2)" in text
-    assert "Seeds: leaves: 1; pets: 2, 3." in text
+    assert "Seeds: leaves: 1; pets: 2, 3." in text and "Targets: a, b." in text
+    run("report", tmp_path / "runs", "--targets", "b")
+    assert "Targets: b." in said()
 
 
 def test_two_folders_of_one_name_are_apart(tmp_path, said):

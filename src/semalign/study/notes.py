@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from semalign.data.benchmarks import BENCHMARKS
-from semalign.study.result_files import Result, short_key
+from semalign.study.result_files import TARGET, Result, short_key
 from semalign.study.results import Column, Report, rows_of
 from semalign.study.summary import Summary
 
@@ -38,6 +38,11 @@ def _protocol_departures(column: Column) -> list[str]:
     return found
 
 
+def _folders_targets(column: Column) -> str:
+    """A benchmark's are known, but a folder's mean may be over any of its domains."""
+    return ", ".join(column.targets) if column.measure == TARGET and column.dataset not in BENCHMARKS else ""
+
+
 def _runs_where(column: Column, holds: Callable[[str, Result], bool]) -> str:
     """By row and seed, with the targets."""
     return "; ".join(
@@ -70,6 +75,8 @@ def notes_on(columns: Sequence[Column], cells: Sequence[Summary]) -> list[str]:
         f"Seeds: {by_column(lambda column: ', '.join(map(str, column.seeds)))}. "
         f"Precision: {by_column(lambda column: column.results[0].settings['TRAIN.PRECISION'])}."
     ]
+    if targets := by_column(_folders_targets):
+        notes.append(f"Targets: {targets}.")
     if any(cell.seeds < cell.planned_seeds for cell in cells):
         notes.append("(m/n): only m of n seeds have finished on every target; the others are not counted.")
     if uncounted := by_column(
