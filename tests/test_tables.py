@@ -5,6 +5,7 @@ import io
 import unicodedata
 import zipfile
 
+import openpyxl
 import pytest
 from support import paths, read, refusal, run, train
 
@@ -65,10 +66,10 @@ def test_a_table_as_people_save_it(with_table, content):
     assert with_table(content) == clean
 
 
-def workbook(*sheets):
-    """An OpenDocument workbook, which is the shorter to write of those that one library reads for us."""
+def opendocument(*sheets, rows_spanned=1):
     spaces = " ".join(f'xmlns:{n}="urn:oasis:names:tc:opendocument:xmlns:{n}:1.0"' for n in ("office", "table", "text"))
-    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    attributes = f'office:value-type="string" table:number-rows-spanned="{rows_spanned}"'
+    cell = f"<table:table-cell {attributes}><text:p>{{}}</text:p></table:table-cell>"
     tables = "".join(
         f'<table:table table:name="{number}">'
         + "".join(f"<table:table-row>{''.join(map(cell.format, row))}</table:table-row>" for row in rows)
@@ -84,9 +85,30 @@ def workbook(*sheets):
 
 
 def test_a_workbook_with_notes_on_its_first_sheet(with_table):
-    content = workbook([["Read me"]], csv.reader(TABLE.splitlines()))
+    content = opendocument([["Read me"]], csv.reader(TABLE.splitlines()))
     assert with_table(content, name="labels.ods") == with_table(TABLE)
     assert "not a workbook" in refusal(with_table, TABLE, name="labels.xlsx")
+
+
+def test_a_cell_merged_over_rows_counts_for_each(with_table, tmp_path):
+    rows = [
+        ["My labels"],
+        ["path", "label", "domain"],
+        ["a/cat/0.png", "cat", "x"],
+        [],
+        ["a/cat/1.png"],
+        ["a/dog/0.png", "dog"],
+        ["a/dog/2.png"],
+    ]
+    workbook = openpyxl.Workbook()
+    for row in rows:
+        workbook.active.append(row)
+    for cells in "A1:C1", "B3:B5", "C3:C9", "H3:H4", "A20:A30":
+        workbook.active.merge_cells(cells)
+    workbook.save(tmp_path / "merged.xlsx")
+    clean = "path,label,domain\na/cat/0.png,cat,x\na/cat/1.png,cat,x\na/dog/0.png,dog,x\na/dog/2.png,,x\n"
+    assert with_table((tmp_path / "merged.xlsx").read_bytes(), name="labels.xlsx") == with_table(clean)
+    assert "merged over rows" in refusal(with_table, opendocument(rows, rows_spanned=2), name="labels.ods")
 
 
 def test_the_sample_tables_give_the_clean_ones_result(real_data):

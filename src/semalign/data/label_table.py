@@ -9,17 +9,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bs4 import UnicodeDammit
-from python_calamine import CalamineError, CalamineWorkbook
 
 from semalign import limits
 from semalign.data.listing import clean_path
 from semalign.data.names import ONE_DOMAIN, Entry, clean_name, part_named, words_of
-from semalign.errors import SemAlignError, first_line, some
+from semalign.data.workbook import WORKBOOK_SUFFIXES, read_sheets
+from semalign.errors import SemAlignError, some
 from semalign.files import read_bytes
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 # After a byte-order mark, in this order. Detectors that go by statistics misread short tables, even in UTF-8.
 _ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
 _HEADER_WITHIN = 50  # rows
@@ -112,17 +111,10 @@ def _find_table(path: Path, column_names: Sequence[str]) -> tuple[dict[str, int]
 
 def _readings(path: Path) -> Iterator[Iterator[Row]]:
     """Each sheet of a workbook, or a text under each separator: the right one has the header."""
-    content = read_bytes(path, limits.LIST_BYTES)
-    if path.suffix.lower() in _WORKBOOKS:
-        try:
-            workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
-            for name in workbook.sheet_names:
-                rows = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                yield _filled((line, list(map(_cell_text, row))) for line, row in enumerate(rows, start=1))
-        except CalamineError as error:
-            raise SemAlignError(f"{path} is not a workbook that opens: {first_line(error)}. Save it again.") from None
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        yield from (_filled(enumerate(rows, start=1)) for rows in read_sheets(path))
         return
-    decoded = UnicodeDammit(content, user_encodings=_ENCODINGS)
+    decoded = UnicodeDammit(read_bytes(path, limits.LIST_BYTES), user_encodings=_ENCODINGS)
     text = decoded.unicode_markup or ""
     if decoded.original_encoding in _ENCODINGS[1:] and (garbled := re.search(r"[^\x00-\x7f]{3,}", text)):
         raise SemAlignError(f"{path} has {garbled[0][:20]!r}, so it is in another code page. Save it as UTF-8.")
@@ -141,10 +133,6 @@ def _csv_rows(text: str, separator: str, path: Path) -> Iterator[Row]:
 
 def _filled(rows: Iterator[Row]) -> Iterator[Row]:
     return (row for row in rows if any(cell.strip() for cell in row[1]))
-
-
-def _cell_text(cell: object) -> str:
-    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
 
 
 def _named_places(header: list[str], column_names: Sequence[str]) -> dict[str, list[int]]:
