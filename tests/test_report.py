@@ -84,6 +84,14 @@ def test_a_setting_of_every_row_is_stated_once(write, report):
     assert "paper's settings: OPTIM.LR_SCHEDULER cosine_steps.\n† Mine: OPTIM.LR 1.\n" in text + "\n"
 
 
+def test_a_text_encoder_is_stated_only_for_the_rows_that_read_it(write, report):
+    departures = {"TRAINER.SEMALIGN.TEXT_ENCODER": "text.npy"}
+    write("Text", 4, 60, departures=departures, text_encoder="text.npy")
+    write("No text", 4, 50, departures=departures, text_encoder=None)
+    text = report("--seeds", 4)
+    assert "No text 50.0" in text and "† Text: TEXT_ENCODER text.npy." in text and text.count("TEXT_ENCODER") == 1
+
+
 def test_missing_runs_are_counted_and_do_not_tilt_the_mean(write, report, tmp_path):
     write("SemAlign", 4, 10, TARGETS[:3])
     assert "SemAlign 82.0 ± 2.2 (3/4)" in report()

@@ -120,10 +120,12 @@ def _origin_of(stored: dict[str, Any]) -> str:
 
 def _settings_of(stored: dict[str, Any]) -> dict[str, str]:
     settings = stored["departures"] | {"TRAIN.PRECISION": stored["precision"]}
-    implied = {"DATASET.TABLE", "TRAINER.DISTILL.PROBABILITIES"}  # these follow the folder and the split
+    unstated = {"DATASET.TABLE", "TRAINER.DISTILL.PROBABILITIES"}  # these follow the folder and the split
     if settings.get("OPTIM.LR_SCHEDULER") == "cosine_steps":  # the other optimisers follow it
-        implied |= {key for key in settings if key.endswith("_OPTIM.LR_SCHEDULER") and settings[key] == "cosine_steps"}
-    kept = {key: value for key, value in settings.items() if key not in implied}
+        unstated |= {key for key in settings if key.endswith("_OPTIM.LR_SCHEDULER") and settings[key] == "cosine_steps"}
+    if not stored.get("text_encoder"):  # a sweep names one for every row, even those that read no text
+        unstated.add("TRAINER.SEMALIGN.TEXT_ENCODER")
+    kept = {key: value for key, value in settings.items() if key not in unstated}
     return {key: value if isinstance(value, str) else json.dumps(value) for key, value in kept.items()}
 
 
