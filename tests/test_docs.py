@@ -8,7 +8,8 @@ import pytest
 from support import REPOSITORY, TINY, copy, make_folder, pairs, run, spawn
 
 from semalign.config.keys import SHARED_OPTIONS
-from semalign.methods import Method, all_methods
+from semalign.methods import Method
+from semalign.methods.lookup import shipped_methods
 from semalign.study import paper
 from semalign.study.results import read_report
 from semalign.study.summary import summarize
@@ -78,10 +79,14 @@ def own_options(method):
 
 
 def test_the_config_reference_has_every_key_with_its_default():
-    shipped = [method for method in all_methods().values() if method.__module__.startswith("semalign.")]
-    tables = [SHARED_OPTIONS, *map(own_options, [Method, *shipped])]
+    tables = [SHARED_OPTIONS, *map(own_options, [Method, *shipped_methods().values()])]
     rows = {row(key, option) for table in tables for key, option in table.items()}
     assert {line for line in page("config.md").splitlines() if line.startswith("| `")} == rows
+
+
+def test_the_page_on_dassl_names_every_trainer_that_is_registered():
+    (line,) = re.findall(r"^\| trainers .*", page("dassl.md"), re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", line)) == {method.dassl_name() for method in shipped_methods().values()}
 
 
 def rows_in(text):
