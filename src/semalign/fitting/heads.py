@@ -10,6 +10,7 @@ from torch import Tensor
 
 _PRIOR_IMAGES = 0.8  # for each dimension: a round covariance counts as this many images
 _LEAST_SHRINKAGE = 0.1
+_PROBE_C = 10
 _TINY = 1e-12
 
 
@@ -52,7 +53,8 @@ def probe_head(features: Tensor, labels: Tensor, classes: int) -> Head:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")  # one label a class is no slip here
-        probe = LogisticRegression(C=10, max_iter=200).fit(features.numpy(), labels.numpy())
+        # Equal weights do what C does, which scikit-learn 1.10 deprecates and earlier ones have no other name for.
+        probe = LogisticRegression(max_iter=200).fit(features.numpy(), labels.numpy(), [_PROBE_C] * len(labels))
     rows = present[-len(probe.coef_) :]  # for two classes it has only the second's row
     head.weight[rows], head.bias[rows] = torch.tensor(probe.coef_).float(), torch.tensor(probe.intercept_).float()
     return head
