@@ -109,8 +109,9 @@ def test_the_pages_own_commands_rebuild_its_tables_from_the_result_files(monkeyp
     assert shown and [row for row in shown if row not in reported] == []
 
 
-def test_the_readme_has_the_stored_accuracies_and_all_methods_share_their_splits():
-    (column,) = read_report([REPOSITORY / "results/small"]).columns  # which refuses splits that differ
+@pytest.mark.parametrize(("folder", "schedule"), [("paper", "20 epochs"), ("small", "200 steps")])
+def test_the_readme_has_the_stored_accuracies_and_all_methods_share_their_splits(folder, schedule):
+    (column,) = read_report([REPOSITORY / "results" / folder]).columns  # which refuses splits that differ
 
     def cells(row):
         means = [summarize(row, [column], targets).mean for targets in [*zip(column.targets), ()]]
@@ -118,8 +119,8 @@ def test_the_readme_has_the_stored_accuracies_and_all_methods_share_their_splits
         return ["–" if mean is None else f"{mean:.1f}" for mean in means]
 
     header, *rows = rows_in((REPOSITORY / "README.md").read_text("utf-8"))
-    assert header[2:-3] == column.targets
-    assert {row[1]: row[2:-1] for row in rows} == {row: cells(row) for row in column.rows}
+    assert header[3:-3] == column.targets
+    assert {row[1]: row[3:-1] for row in rows if row[2] == schedule} == {row: cells(row) for row in column.rows}
 
 
 def test_the_table_of_backbones_is_what_the_result_files_hold():
