@@ -135,7 +135,7 @@ def _doubted(task: Task, others: Sequence[Cut]) -> Figures:
     }
     yield from ((row, _share(flags)) for row, flags in subsets.items() if len(flags))
     for other in others:
-        yield "Unsure of the other datasets", _share(doubt.is_unsure(other.images.features, head(other.images.features)))
+        yield "Unsure of another dataset", _share(doubt.is_unsure(other.images.features, head(other.images.features)))
 
 
 def _new_classes(task: Task, seed: int) -> Figures:
