@@ -123,6 +123,18 @@ def test_the_readme_has_the_stored_accuracies_and_all_methods_share_their_splits
     assert {row[1]: row[3:-1] for row in rows if row[2] == schedule} == {row: cells(row) for row in column.rows}
 
 
+def test_the_table_of_distilling_is_what_the_result_files_hold():
+    columns = [
+        column for name in ("distill", "small") for column in read_report([REPOSITORY / "results" / name]).columns
+    ]
+    header, *rows = rows_in(page("fit.md"))
+    assert rows
+    for _, row, *cells in rows:
+        (column,) = [each for each in columns if row in each.rows]
+        means = [summarize(row, [column], targets).mean for targets in [*zip(header[2:6]), ()]]
+        assert cells[:5] == [f"{mean:.1f}" for mean in means]
+
+
 def test_the_table_of_backbones_is_what_the_result_files_hold():
     results = [json.loads(file.read_bytes()) for file in REPOSITORY.glob("results/backbones/**/result.json")]
     runs = {(each["label"], each["departures"].get("TRAINER.ERM.C_OPTIM.LR", 0.01)): each for each in results}
