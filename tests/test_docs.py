@@ -109,13 +109,17 @@ def test_the_pages_own_commands_rebuild_its_tables_from_the_result_files(monkeyp
     assert shown and [row for row in shown if row not in reported] == []
 
 
+def means_of(row, column):
+    """For each target, then over all."""
+    return [summarize(row, [column], targets).mean for targets in [*zip(column.targets), ()]]
+
+
 @pytest.mark.parametrize(("folder", "schedule"), [("paper", "20 epochs"), ("small", "200 steps")])
 def test_the_readme_has_the_stored_accuracies_and_all_methods_share_their_splits(folder, schedule):
     (column,) = read_report([REPOSITORY / "results" / folder]).columns  # which refuses splits that differ
 
     def cells(row):
-        means = [summarize(row, [column], targets).mean for targets in [*zip(column.targets), ()]]
-        means.append(paper.ACCURACY[row, column.dataset, column.num_labeled])
+        means = [*means_of(row, column), paper.ACCURACY[row, column.dataset, column.num_labeled]]
         return ["–" if mean is None else f"{mean:.1f}" for mean in means]
 
     header, *rows = rows_in((REPOSITORY / "README.md").read_text("utf-8"))
@@ -131,8 +135,8 @@ def test_the_table_of_distilling_is_what_the_result_files_hold():
     assert rows
     for _, row, *cells in rows:
         (column,) = [each for each in columns if row in each.rows]
-        means = [summarize(row, [column], targets).mean for targets in [*zip(header[2:6]), ()]]
-        assert cells[:5] == [f"{mean:.1f}" for mean in means]
+        assert header[2:6] == column.targets
+        assert cells[:5] == [f"{mean:.1f}" for mean in means_of(row, column)]
 
 
 def test_the_table_of_backbones_is_what_the_result_files_hold():
