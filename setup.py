@@ -13,6 +13,7 @@ EXTRAS = {
 EXTRAS["test"] = [
     *(package for extra in EXTRAS.values() for package in extra),
     *[
+        "hypothesis",
         "openpyxl",
         "pytest",
         "pytest-xdist",

@@ -90,6 +90,15 @@ _DATASET = {
     "COLUMNS": Option(
         (), "its columns of path, label, domain and part; empty seeks the usual names", changes_result=False
     ),
+    "GROUP": Option(
+        AUTO, "its column of groups, such as patients; auto seeks the usual names, none is none", changes_result=False
+    ),
+    "UNLISTED": Option(
+        AUTO,
+        "what becomes of the images under the root that it omits",
+        choices=(AUTO, "unlabeled", "ignore"),
+        changes_result=False,
+    ),
     "MORE_LABELS": Option((), "SSDGFolder: tables whose labels lie over the others", changes_result=False),
     "CLASSES": Option((), "SSDGFolder: all the classes, where some have no label yet", changes_result=False),
     "LITERAL_LABELS": Option(False, "SSDGFolder: labels such as `-1` and `none` are classes", changes_result=False),

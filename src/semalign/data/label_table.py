@@ -58,7 +58,7 @@ def read_label_table(path: Path, column_names: Sequence[str] = (), *, literal: b
 
     entries: dict[str, Entry] = {}
     for (line, row), *values in zip(rows, map(clean_path, cells["path"]), labels, domains, parts, strict=True):
-        entry, where = Entry._make(values), f"{path}, line {line}"
+        entry, where = Entry(*values), f"{path}, line {line}"
         if row == header:  # tables that were joined end to end
             continue
         if any(cell.strip() for cell in row[len(header) :]):

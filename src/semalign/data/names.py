@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     class_name: str  # empty: unlabeled
     domain: str
     part: Part | None = None  # where the data comes divided
+    group: str = ""  # such as a patient, whose images stay on one side of every split; empty: none
 
 
 def clean_name(text: str) -> str:

@@ -24,6 +24,8 @@ class DataRequest:
     suffixes: Sequence[str]
     table: str
     columns: Sequence[str]
+    group: str
+    unlisted: str
     more_labels: Sequence[str]
     classes: Sequence[str]
     literal_labels: bool
