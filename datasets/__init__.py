@@ -4,7 +4,7 @@ from dassl.data.datasets import DATASET_REGISTRY, DatasetBase, Datum
 from yacs.config import CfgNode
 
 from semalign.data.dataset import Item
-from semalign.data.readers import READERS, read_dataset
+from semalign.data.readers import OUR_DATASETS, read_dataset
 from semalign.engine.dassl_config import data_config
 
 
@@ -32,7 +32,7 @@ class SSDGDataset(DatasetBase):
         self._num_classes, self._lab2cname, self._classnames = len(names), names, dataset.class_names
 
 
-for _name in READERS:
+for _name in OUR_DATASETS:
     globals()[_name] = type(_name, (SSDGDataset,), {"__module__": __name__})
     if _name not in DATASET_REGISTRY.registered_names():
         DATASET_REGISTRY.register(globals()[_name])

@@ -50,7 +50,7 @@ def probe_of(sources):
 
 def trusted(sources, text=None):
     learnt = learn(sources, text)
-    return trust.calibrated(learnt, sources, trust.scale_for(learnt, sources[:0]))
+    return trust.calibrated(learnt, sources, trust.scale_for(learnt))
 
 
 @pytest.mark.parametrize("classes", [[0, 1, 2, 3, 4], [1, 3]])

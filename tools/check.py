@@ -9,7 +9,6 @@ from semalign import escaping
 from semalign.cli import Parser, add_data_flags, config_layers, run_command
 from semalign.config.layers import refuse_unheeded
 from semalign.config.option import AUTO
-from semalign.config.tree import flatten
 from semalign.data import audit
 from semalign.data.cache import training_range
 from semalign.data.readers import read_dataset
@@ -25,29 +24,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     from semalign.methods import find_method
 
     cfg = build_config(*config_layers(args, pairs))
-    refuse_unheeded(flatten(cfg))
+    refuse_unheeded(cfg)
     dataset = read_dataset(cfg)
     print(escaping.table(audit.COUNTS_HEADER, audit.counts(dataset)), end="\n\n")
     method = find_method(cfg.TRAINER.NAME)
-    print(method.check_notes(method.settings_in(cfg), dataset.class_names), end="\n\n", flush=True)
+    print(method.check_notes(method.settings_in(cfg.node), dataset.class_names), end="\n\n", flush=True)
     value_range = training_range(dataset) if cfg.INPUT.VALUE_RANGE == AUTO else cfg.INPUT.VALUE_RANGE
-    faults = audit.find_faults(dataset, value_range, cfg.DATALOADER.NUM_WORKERS)
-    unreadable = faults.findings.unreadable
+    findings = audit.find_faults(dataset, value_range, cfg.DATALOADER.NUM_WORKERS)
+    unreadable = findings.unreadable
     lists: dict[tuple[str, ...], Sequence[Sequence[str]]] = {
         ("Copy", "In training"): audit.copies(dataset),
         ("Passed over, as no image",): [(path,) for path in dataset.passed_over],
-        ("Far outside the range", "How"): sorted(faults.findings.far_outside.items()),
+        ("Far outside the range", "How"): sorted(findings.far_outside.items()),
         ("Unreadable", "Why"): sorted(unreadable.items()),
-        ("Source image", "The same in the target"): faults.leaks,
     }
     for header, rows in lists.items():
         if rows:
             print(escaping.table(header, rows), end="\n\n")
-    if faults.leaks or (unreadable and not cfg.DATASET.SKIP_UNREADABLE):
-        raise SemAlignError(
-            f"Unreadable images: {len(unreadable)}. Source images that are in the target too: "
-            f"{len(faults.leaks)}. Repair or remove those listed above."
-        )
+    if unreadable and not cfg.DATASET.SKIP_UNREADABLE:
+        raise SemAlignError(f"Unreadable images: {len(unreadable)}. Repair or remove those listed above.")
     verdict = "Training can start, and deals with the files above as listed." if any(lists.values()) else "No faults."
     print(verdict if dataset.test else f"{verdict} To look for copies between domains, name --target-domains.")
 

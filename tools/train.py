@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from semalign.cli import Parser, add_data_flags, add_engine_flag, config_layers, run_command
 from semalign.config.keys import FIT
 from semalign.config.layers import last_given
-from semalign.config.tree import Settings, without_the_papers_network
+from semalign.config.tree import Settings
 from semalign.errors import SemAlignError
 from semalign.tools._plugin import plugin_for, required_plugin
 
@@ -49,22 +49,20 @@ def fit(args: argparse.Namespace, layers: list[Settings]) -> None:
     from semalign.fitting import run  # likewise
     from semalign.fitting.config import fit_config
 
-    first, *others = layers
-    cfg = fit_config(without_the_papers_network(first) if args.dataset_config_file else first, *others)
-    if not args.no_train:
-        run.fit(cfg)
+    if args.no_train:
+        fit_config(*layers)
+    else:
+        run.fit(layers)
 
 
 def evaluate(args: argparse.Namespace, layers: list[Settings]) -> None:
     from semalign.engine import eval_only  # likewise
 
-    *files, flags, pairs = layers
-    folder, typed = model_dir(args, layers), flags | pairs
+    folder = model_dir(args, layers)
     if plugin := plugin_for(args.engine):
-        more_options = plugin.dassls_dataset_options()
-        eval_only.evaluate(folder, args.load_epoch, files, typed, plugin.read_under_dassl, more_options)
+        eval_only.evaluate(folder, args.load_epoch, layers, plugin.read_under_dassl, plugin.dassls_dataset_options())
     else:
-        eval_only.evaluate(folder, args.load_epoch, files, typed)
+        eval_only.evaluate(folder, args.load_epoch, layers)
 
 
 def run_dassls_own(name: str, args: argparse.Namespace, layers: list[Settings]) -> None:
@@ -85,9 +83,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if trainer.startswith("dassl:"):
         run_dassls_own(trainer.removeprefix("dassl:"), args, layers)
     elif args.eval_only:
-        evaluate(args, layers)
+        evaluate(args, config_layers(args, pairs, builds_network=False))
     elif trainer == FIT:
-        fit(args, layers)
+        fit(args, config_layers(args, pairs, builds_network=False))
     else:
         train(args, layers)
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from semalign.cli import Parser, run_command
-from semalign.data.readers import READERS, read_dataset
+from semalign.data.readers import OUR_DATASETS, read_dataset
 from semalign.escaping import for_terminal
-from semalign.runs.folder import RunFolder
+from semalign.runs.run import Run
 from semalign.tools._plugin import required_plugin
 
 
@@ -17,11 +17,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--output-dir", type=Path, help="default: RUN/figures for one run, else figures")
     parser.add_argument("--root", help="where the images are now, if they have moved")
     args = parser.parse_args(argv)
-    datasets = {RunFolder(path).read_record()["identity"]["DATASET.NAME"] for path in args.runs}
+    datasets = {Run(path).settings["DATASET.NAME"] for path in args.runs}
     from semalign.figures.page import write_comparison, write_page  # torch is slow to import; --help should not wait
     from semalign.figures.stored_run import StoredRun
 
-    read = read_dataset if datasets <= READERS.keys() else required_plugin().read_under_dassl
+    read = read_dataset if datasets <= set(OUR_DATASETS) else required_plugin().read_under_dassl
     overrides = {"DATASET.ROOT": args.root} if args.root else {}
     runs = [StoredRun(path, overrides, read) for path in args.runs]
     if len(runs) == 1:

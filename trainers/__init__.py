@@ -1,10 +1,15 @@
 """The Dassl plugin's trainers. Importing this registers those whose names are still free."""
 
+from typing import Any
+
+from dassl.config import get_cfg_default
 from dassl.engine import TRAINER_REGISTRY
 from yacs.config import CfgNode
 
+from semalign.config.option import Option
+from semalign.config.tree import flatten
 from semalign.engine.configure import translator_for
-from semalign.engine.dassl_config import LEFT_OPEN
+from semalign.engine.dassl_config import RecordingNode, mark_as_defaults, start_recording
 from semalign.methods import all_methods
 
 from .host import MethodHost
@@ -22,17 +27,28 @@ def register_trainers() -> None:
 
 
 def extend_cfg(cfg: CfgNode) -> None:
-    """Add our keys to Dassl's config. Keys that are there already keep their values."""
+    """Add our keys to Dassl's config, and record from now on which keys are assigned. Existing keys keep their values."""
     register_trainers()
-    for method in all_methods().values():
-        for key, option in translator_for(method).accepted_options.items():
-            *parents, leaf = key.split(".")
-            node = cfg
-            for parent in parents:
-                node = node.setdefault(parent, CfgNode())
-            # yacs holds a key to its default's type, unless that is None; a switch takes text or a boolean.
-            is_open = key.endswith(LEFT_OPEN) or {True, "auto"} <= set(option.choices)
-            node.setdefault(leaf, None if is_open else option.default)
+    dassls, present = flatten(get_cfg_default()), flatten(cfg)
+    # On a second call, an assignment since the first stays a choice.
+    untouched = [] if isinstance(cfg, RecordingNode) else [key for key in present if present[key] == dassls.get(key)]
+    options = {key: o for each in all_methods().values() for key, o in translator_for(each).accepted_options.items()}
+    added = [key for key in options if key not in present]
+    for key in added:
+        *parents, leaf = key.split(".")
+        node = cfg
+        for parent in parents:
+            node = node.setdefault(parent, CfgNode())
+        node[leaf] = _start_value(options[key])
+    start_recording(cfg)
+    mark_as_defaults(cfg, untouched + added)
+
+
+def _start_value(option: Option) -> Any:
+    """yacs holds a key to the type of its first value, unless that is None. So None starts a key that takes several."""
+    is_typed_as_int = isinstance(option.default, float) and option.default.is_integer()
+    takes_several = option.follows_data or is_typed_as_int or len(set(map(type, option.choices))) > 1
+    return None if takes_several else option.default
 
 
 register_trainers()

@@ -6,30 +6,34 @@ from pathlib import Path
 from dassl.data.datasets import DATASET_REGISTRY, Datum
 from yacs.config import CfgNode
 
+from semalign.config.config import Config
 from semalign.data.dataset import Dataset, Item, Split, choose_domains
 from semalign.data.names import ONE_DOMAIN
-from semalign.data.readers import READERS, read_dataset, with_digests
-from semalign.data.request import DataRequest
-from semalign.data.splits import draw_split, labels_per_class
-from semalign.engine.dassl_config import data_config
+from semalign.data.readers import OUR_DATASETS, read_dataset
 from semalign.errors import SemAlignError, first_line, unknown
 from semalign.log import logger
 
 
-def read_any_dataset(cfg: CfgNode) -> Dataset:
-    """Our benchmarks come from our readers, even where another program registered the name first."""
-    name = cfg.DATASET.NAME
-    if name in READERS or not name:
-        return read_dataset(data_config(cfg))
+def read_any_dataset(ours: Config, theirs: CfgNode) -> Dataset:
+    """Our datasets come from our readers, even where another program registered the name first.
+
+    Any other is built by its class from `theirs`, a config of Dassl's, with the data settings of `ours`.
+    """
+    return read_dataset(ours, lambda _: _read_registered(ours, theirs))
+
+
+def _read_registered(ours: Config, theirs: CfgNode) -> Dataset:
+    name = ours.DATASET.NAME
     if name not in DATASET_REGISTRY.registered_names():
-        raise unknown("dataset", name, [*READERS, *DATASET_REGISTRY.registered_names()])
+        raise unknown("dataset", name, [*OUR_DATASETS, *DATASET_REGISTRY.registered_names()])
     kind = DATASET_REGISTRY.get(name)
-    sources, targets = list(cfg.DATASET.SOURCE_DOMAINS), list(cfg.DATASET.TARGET_DOMAINS)
+    sources, targets = list(ours.DATASET.SOURCE_DOMAINS), list(ours.DATASET.TARGET_DOMAINS)
     if kind.domains:
         sources, targets = choose_domains(kind.domains, sources, targets)
-    cfg = cfg.clone()
+    cfg = theirs.clone()
     cfg.defrost()
-    cfg.DATASET.SOURCE_DOMAINS = sources
+    cfg.DATASET.update({key: value for key, value in ours.DATASET.items() if key in cfg.DATASET})
+    cfg.DATASET.SOURCE_DOMAINS, cfg.DATASET.TARGET_DOMAINS = sources, targets
     try:
         foreign = kind(cfg)
     except (AssertionError, OSError, ValueError) as error:
@@ -51,21 +55,7 @@ def read_any_dataset(cfg: CfgNode) -> Dataset:
             for d in data
         ]
 
-    test = items(parts[3], targets)
-    labeled, unlabeled, val = (_without(items(part, sources), test) for part in parts[:3])
+    labeled, unlabeled, val = (items(part, sources) for part in parts[:3])
     class_names = [foreign.lab2cname.get(label) or str(label) for label in range(foreign.num_classes)]
-    sources = list(dict.fromkeys(item.domain for item in labeled + unlabeled))
-    split, request = Split(labeled, unlabeled, "found"), DataRequest.from_config(data_config(cfg))
-    if not unlabeled and 0 <= cfg.DATASET.NUM_LABELED < len(labeled):
-        per_class = labels_per_class(cfg.DATASET.NUM_LABELED, len(sources), len(class_names))
-        split = draw_split(sorted(labeled), class_names, per_class, request.seed)
-    dataset = Dataset(folder, class_names, sources, targets, split, val, test)
-    return with_digests(dataset, use_cache=bool(request.cache))
-
-
-def _without(items: list[Item], test: list[Item]) -> list[Item]:
-    tested = {item.path for item in test}
-    kept = [item for item in items if item.path not in tested]
-    if len(kept) < len(items):
-        logger.warning(f"{len(items) - len(kept):,} source images are test images too, and are left out.")
-    return kept
+    found = list(dict.fromkeys(item.domain for item in labeled + unlabeled))
+    return Dataset(folder, class_names, found, targets, Split(labeled, unlabeled, "found"), val, items(parts[3], targets))

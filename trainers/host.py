@@ -10,11 +10,11 @@ from dassl.engine import TrainerXU
 from torch import Tensor
 from yacs.config import CfgNode
 
-from semalign.config.tree import flatten
+from semalign.config.config import Config
+from semalign.config.option import Scope
 from semalign.data.dataset import Dataset
-from semalign.data.readers import READERS
 from semalign.engine.configure import run_config, translator_for
-from semalign.engine.dassl_config import given_in
+from semalign.engine.dassl_config import given_and_defaults
 from semalign.engine.scores import Scores
 from semalign.engine.stored_model import StoredModel
 from semalign.engine.training import Training, check_settings
@@ -23,17 +23,6 @@ from semalign.log import logger, transcript
 from semalign.methods import find_method
 
 from .foreign_data import read_any_dataset
-
-_WHICH_IMAGES = (
-    "DATASET.NAME",
-    "DATASET.ROOT",
-    "DATASET.SOURCE_DOMAINS",
-    "DATASET.TARGET_DOMAINS",
-    "DATASET.TABLE",
-    "DATASET.SKIP_UNREADABLE",
-    "TEST.SPLIT",
-    "USE_CUDA",
-)
 
 
 class MethodHost(TrainerXU):
@@ -46,72 +35,70 @@ class MethodHost(TrainerXU):
         with transcript():
             super().__init__(cfg)
 
-    def our_config(self, cfg: CfgNode) -> CfgNode:
-        options = translator_for(find_method(self.method_name)).accepted_options
-        return run_config(given_in(cfg, options), {"TRAINER.NAME": self.method_name})
+    def our_config(self, cfg: CfgNode) -> Config:
+        given, defaults = given_and_defaults(cfg, translator_for(find_method(self.method_name)).accepted_options)
+        return run_config(given, {"TRAINER.NAME": self.method_name}, defaults=defaults)
 
-    def read_dataset(self) -> Dataset:
-        return read_any_dataset(self.settings if self.cfg.DATASET.NAME in READERS else self.cfg)
+    def read_dataset(self, settings: Config) -> Dataset:
+        return read_any_dataset(settings, self.cfg)
 
     def check_cfg(self, cfg: CfgNode) -> None:
         self.settings = self.our_config(cfg)
         check_settings(self.settings)
 
     def build_data_loader(self) -> None:
-        self.dataset = self.read_dataset()
+        self.dataset = self.read_dataset(self.settings)
         self.num_classes = len(self.dataset.class_names)
         self.num_source_domains = len(self.dataset.sources)
         self.lab2cname = dict(enumerate(self.dataset.class_names))
 
     def build_model(self) -> None:
-        self.run = Training(self.settings, self.dataset, "dassl")
-        self.model = self.run.method
-        self.register_model("model", self.model, self.run.loop.optimizers.by_node.get("OPTIM"))
-        self.max_epoch = self.run.loop.timeline.epochs
+        self.training = Training(self.settings, self.dataset, "dassl")
+        self.model = self.training.method
+        self.register_model("model", self.model, self.training.loop.optimizers.by_node.get("OPTIM"))
+        self.max_epoch = self.training.loop.timeline.epochs
 
     def train(self) -> None:
         # Dassl's own train.py may be copying stdout into the same log.txt.
         copy = getattr(sys.stdout, "file", None)
-        is_copied = copy is not None and Path(copy.name).resolve() == self.run.folder.log.resolve()
-        with self.run.opened(write_log=not is_copied):
+        is_copied = copy is not None and Path(copy.name).resolve() == self.training.run.log.resolve()
+        with self.training.opened(write_log=not is_copied):
             super().train()
 
     def before_train(self) -> None:
-        self.start_epoch = len(self.run.loop.history)
+        self.start_epoch = len(self.training.loop.history)
 
     def run_epoch(self) -> None:
-        self.run.run_epoch()
+        self.training.run_epoch()
 
     def after_epoch(self) -> None:
         """The epoch has saved itself."""
 
     def after_train(self) -> None:
-        self.run.finish(self._show)
+        self.training.finish(self._show)
 
     def load_model(self, directory: str, epoch: int | None = None) -> None:
-        settings = flatten(self.settings)
-        given = {key: settings[key] for key in _WHICH_IMAGES}
+        settings = self.settings
+        keys = [key for key, option in settings.options.items() if Scope.EVALUATE in option.scope]
+        given = {key: settings[key] for key in keys if settings.is_given(key)}
         with transcript():
-            self._loaded = StoredModel(Path(directory or self.output_dir), given, self._read_for_loaded, epoch)
+            self._loaded = StoredModel(Path(directory or self.output_dir), given, self.read_dataset, epoch)
         trained_for = self._loaded.classifier.class_names, self._loaded.classifier.preprocessing.size
         if trained_for != (self.dataset.class_names, self.settings.INPUT.SIZE):
             raise SemAlignError(f"{directory} was trained on other classes or at another INPUT.SIZE. Use its settings.")
 
     def model_inference(self, input: Tensor) -> Tensor:
         """Logits for pixels on the scale 0 to 255."""
-        return (self._loaded or self.run).classifier(input)
+        return (self._loaded or self.training).classifier(input)
 
     def test(self, split: str | None = None) -> float:
-        evaluation = (self._loaded or self.run).evaluation
+        evaluation = (self._loaded or self.training).evaluation
         with transcript():
             if self._loaded:
                 self._loaded.introduce()
             scores = evaluation.held_out_scores if split == "val" else evaluation.announced_scores()
             self._show(scores)
         return scores.accuracy
-
-    def _read_for_loaded(self, cfg: CfgNode) -> Dataset:
-        return read_any_dataset(cfg) if cfg.DATASET.NAME in READERS else self.dataset
 
     def _show(self, scores: Scores) -> None:
         """As Dassl's evaluator prints them."""

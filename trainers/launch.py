@@ -9,38 +9,20 @@ from dassl.utils import set_random_seed, setup_logger
 from yacs.config import CfgNode
 
 import semalign.datasets  # noqa: F401 (registers them)
-from semalign.config.keys import SHARED_OPTIONS
-from semalign.config.option import Option
+from semalign.config.config import Config
+from semalign.config.keys import READING, SHARED_OPTIONS
+from semalign.config.option import Option, Role, Scope, in_scope, with_fields
 from semalign.config.translation import Translator
 from semalign.config.tree import Settings, flatten, frozen
 from semalign.data.dataset import Dataset
-from semalign.data.readers import READERS
-from semalign.engine.configure import run_config, settings_from
+from semalign.data.readers import OUR_DATASETS
+from semalign.engine.configure import build_config, parse_layers, run_config
 from semalign.engine.dassl_config import with_dassls_keys
 from semalign.errors import SemAlignError, first_line, unknown
 from semalign.models.weights import read_tensors
 
 from .foreign_data import read_any_dataset
 from .host import MethodHost
-
-_OURS_ALONE = (
-    "MODEL.BACKBONE.WEIGHTS",
-    "MODEL.BACKBONE.TRAINED_BLOCKS",
-    "MODEL.BACKBONE.LAYER_DECAY",
-    "TRAIN.CHECKPOINT_SECONDS",
-    "TRAIN.MAX_STEPS",
-    "TRAIN.PRECISION",
-    "TRAIN.COMPILE",
-    "TRAIN.EPOCH_STEPS",
-    "DATASET.SKIP_UNREADABLE",
-    "DATALOADER.TRAIN_X.BALANCED",
-    "INPUT.FIT",
-    "INPUT.VALUE_RANGE",
-)
-_DASSL_CANNOT_DECIDE = (
-    *("DATALOADER.TRAIN_X.SAMPLER", "INPUT.SIZE", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD"),
-    *("OPTIM.NAME", "OPTIM.LR_SCHEDULER"),
-)
 
 
 def _dassl_options() -> dict[str, Option]:
@@ -59,17 +41,18 @@ def _dassl_options() -> dict[str, Option]:
 def dassls_dataset_options() -> dict[str, Option]:
     """The keys that only Dassl's own datasets read."""
     options = _dassl_options().items()
-    return {key: option for key, option in options if key.startswith("DATASET.") and key not in SHARED_OPTIONS}
+    theirs = {key: option for key, option in options if key.startswith("DATASET.") and key not in SHARED_OPTIONS}
+    return with_fields(theirs, scope=READING, role=Role.TASK)
 
 
-def read_under_dassl(cfg: CfgNode) -> Dataset:
+def read_under_dassl(cfg: Config) -> Dataset:
     """Any dataset, from a config of ours."""
     theirs = {key: option.default for key, option in dassls_dataset_options().items()}
-    settings = theirs | flatten(cfg)
+    settings = theirs | cfg.values
     changed = [key for key, default in theirs.items() if settings[key] != default]
-    if changed and cfg.DATASET.NAME in READERS:
+    if changed and cfg.DATASET.NAME in OUR_DATASETS:
         raise SemAlignError(f"{changed[0]} is for Dassl's own datasets; {cfg.DATASET.NAME} would not honour it.")
-    return read_any_dataset(with_dassls_keys(frozen(settings)))
+    return read_any_dataset(cfg, with_dassls_keys(settings))
 
 
 def train_ours(layers: Sequence[Settings], *, only_build: bool) -> None:
@@ -78,13 +61,13 @@ def train_ours(layers: Sequence[Settings], *, only_build: bool) -> None:
     class Launched(MethodHost):
         """Not through the registry, where another program's trainer may hold the name."""
 
-        def our_config(self, cfg: CfgNode) -> CfgNode:
+        def our_config(self, cfg: CfgNode) -> Config:
             return ours
 
-        def read_dataset(self) -> Dataset:
-            return read_under_dassl(ours)
+        def read_dataset(self, settings: Config) -> Dataset:
+            return read_under_dassl(settings)
 
-    trainer = Launched(with_dassls_keys(ours))
+    trainer = Launched(with_dassls_keys(ours.values))
     if not only_build:
         trainer.train()
 
@@ -95,11 +78,16 @@ def run_dassls_own(
     """One of Dassl's trainers, with its own loaders, weights, checkpoints and log."""
     if name not in TRAINER_REGISTRY.registered_names():
         raise unknown("Dassl trainer", name, TRAINER_REGISTRY.registered_names())
-    papers = {key: SHARED_OPTIONS[key].default for key in (*_OURS_ALONE, *_DASSL_CANNOT_DECIDE)}
-    settings = settings_from([papers, *layers], Translator(SHARED_OPTIONS | _dassl_options())) | {"TRAINER.NAME": name}
-    if unheeded := [key for key in _OURS_ALONE if settings[key] != SHARED_OPTIONS[key].default]:
+    options = SHARED_OPTIONS | _dassl_options()
+    given, of_readers = parse_layers(layers, Translator(options)), in_scope(SHARED_OPTIONS, Scope.DASSL)
+    ours_alone = SHARED_OPTIONS.keys() - _dassl_options().keys() - of_readers.keys()
+    if unheeded := [key for key in given if key in ours_alone and given[key] != options[key].default]:
         raise SemAlignError(f"Dassl's own trainers do not read {unheeded[0]}. Leave it out.")
-    dataset = read_any_dataset(frozen(settings))
+    # The dataset, and whether its images may be mirrored, are as for our trainers. All else starts as in the paper.
+    data = build_config({key: value for key, value in given.items() if key in of_readers})
+    settings = {key: option.default for key, option in options.items()} | {"INPUT.TRANSFORMS": data.INPUT.TRANSFORMS}
+    settings |= given | {key: data[key] for key in of_readers} | {"TRAINER.NAME": name}
+    dataset = read_any_dataset(data, frozen(settings))
     settings["DATASET.SOURCE_DOMAINS"] = dataset.sources
     if not dataset.split.unlabeled:
         settings["TRAIN.COUNT_ITER"] = "train_x"

@@ -4,19 +4,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from semalign.config.tree import flatten, read_settings, without_the_papers_network
+from semalign.config.tree import flatten, read_dataset_settings, read_settings
 from semalign.data.benchmarks import dataset_config
-from semalign.data.readers import labels_in_all
 from semalign.devices import choose_device
 from semalign.engine import builtin
 from semalign.engine.configure import run_config
 from semalign.engine.runtime import callers_state_kept
 from semalign.fitting import distilling, run
-from semalign.fitting.config import class_settings, fit_config, table_settings
+from semalign.fitting.config import class_settings, table_settings
 from semalign.inference.loading import load_model
 from semalign.inference.prediction import Model
 from semalign.log import transcript
-from semalign.runs.folder import RunFolder, read_result
+from semalign.runs.run import STUDENT, Run
 
 
 def fit(
@@ -49,25 +48,18 @@ def fit(
         "MODEL.BACKBONE.NAME": backbone,
     }
     given = flatten(settings or {})
-    own = {key: value for key, value in given.items() if not distill or key.startswith(distilling.OF_BOTH)}
     with transcript(), callers_state_kept():
         layers = [
-            without_the_papers_network(read_settings(dataset_config(str(dataset)))),
+            read_dataset_settings(dataset_config(str(dataset))),
             {key: value for key, value in arguments.items() if value is not None},
             class_settings(_words(classes)),
-            table_settings(str(output_dir), str(root), str(table or ""), _words(labels)),
-            own,
+            table_settings(str(root), str(table or ""), _words(labels)),
+            distilling.teachers_settings(given) if distill else given,
         ]
-        cfg = fit_config(*layers)
-        if labels_per_class is not None:
-            cfg = fit_config(*layers, {"DATASET.NUM_LABELED": labels_in_all(cfg, labels_per_class)})
-        student = distilling.student_config(cfg, distill, given) if distill else None
-        fitted = run.fit(cfg, is_teacher=student is not None)
-        if student is None:
-            return Model(fitted.classifier, read_result(RunFolder(cfg.OUTPUT_DIR).result))
-        distilling.hand_over(student, fitted)
-        builtin.train(student)
-    return load(student.OUTPUT_DIR, use_cuda=student.USE_CUDA)
+        fitted = run.fit(layers, labels_per_class, distill, given)
+    if distill:
+        return load(Path(fitted.cfg.OUTPUT_DIR, STUDENT[0]), use_cuda=fitted.cfg.USE_CUDA)
+    return Model(fitted.classifier, Run(fitted.cfg.OUTPUT_DIR).result_json)
 
 
 def _words(given: str | Path | Sequence[str | Path] | None) -> list[str]:

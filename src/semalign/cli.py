@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from semalign.config.tree import Settings, from_pairs, read_settings
+from semalign.config.tree import Settings, from_pairs, read_dataset_settings, read_settings
 from semalign.errors import SemAlignError
 from semalign.log import transcript
 
@@ -93,9 +93,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def config_layers(args: argparse.Namespace, pairs: Settings) -> list[Settings]:
+def config_layers(args: argparse.Namespace, pairs: Settings, *, builds_network: bool = True) -> list[Settings]:
     """In Dassl's order: the dataset's file, the trainer's file, the flags, the pairs."""
-    files = [read_settings(name) for name in (args.dataset_config_file, args.config_file) if name]
+    readers = (read_settings if builds_network else read_dataset_settings, read_settings)
+    files = [read(name) for read, name in zip(readers, (args.dataset_config_file, args.config_file), strict=True) if name]
     flags = {key: value for flag, key in _FLAG_KEYS.items() if (value := getattr(args, flag, None)) not in (None, "")}
     return [*files, flags, pairs]
 

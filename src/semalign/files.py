@@ -5,18 +5,18 @@ import io
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import platformdirs
 import yaml
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from semalign import limits
 from semalign.errors import SemAlignError, first_line
 
-FORMATS = {"run folder": 2, "checkpoint": 2, "result": 1, "split": 1, "sweep": 1, "cache": 1, "export": 2}
+FORMATS = {"run folder": 3, "checkpoint": 3, "result": 1, "split": 1, "sweep": 1, "cache": 1, "export": 3}
 
 
 def check_format(kind: str, stored: object, path: Path) -> None:
@@ -166,6 +166,31 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
         ) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Refuse a second process that would write this folder. One that was made for this, and stays empty, is removed."""
+    file, is_new = folder / ".lock", not folder.exists()
+    lock = FileLock(file)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise SemAlignError(
+            f"Another process is writing {folder}. Wait for it, or choose another --output-dir.\n"
+            f"If none is running on any machine, a killed one has left its lock behind: delete {file}."
+        ) from None
+    except OSError as error:
+        raise SemAlignError(f"Cannot write in {folder}: {error.strerror}. Choose another --output-dir.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        if is_new and set(folder.glob("*")) <= {file}:
+            with suppress(OSError):  # another process has taken the folder since
+                file.unlink(missing_ok=True)
+                folder.rmdir()
 
 
 def write_text(path: Path, text: str) -> None:

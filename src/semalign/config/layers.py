@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from semalign.config.config import Config
 from semalign.config.keys import SHARED_OPTIONS, TRANSFORMS
-from semalign.config.option import AUTO, Option
+from semalign.config.option import AUTO, Option, is_in_effect
+from semalign.config.translation import DASSLS_BENCHMARKS
 from semalign.config.tree import Settings
 from semalign.errors import SemAlignError, unknown
 from semalign.log import logger
@@ -54,8 +56,16 @@ def check_lists(settings: Settings, strong: Sequence[str] | None) -> None:
         raise SemAlignError("'normalize' must be in both INPUT.TRANSFORMS and STRONG_TRANSFORMS, or in neither.")
 
 
-def refuse_unheeded(settings: Settings) -> None:
-    """Settings that a new run would pass over, or take for something else."""
+def refuse_unheeded(cfg: Config) -> None:
+    """Refuse the settings that a new run would pass over or misread, and name those that another key switches off."""
+    settings, is_benchmark = cfg.values, cfg["DATASET.NAME"] in DASSLS_BENCHMARKS.values()
+    for key, option in cfg.options.items():
+        if cfg.is_given(key) and settings[key] != option.default and not is_in_effect(key, option, settings):
+            switch, *values = option.only_if
+            logger.warning(f"{key} has no effect unless {switch} is {' or '.join(map(str, values))}.")
+    for key in ("DATASET.VAL_PERCENT", "DATASET.VAL_EVERY_CLASS") if is_benchmark else ():
+        if settings[key] != SHARED_OPTIONS[key].default and cfg.is_given(key):
+            raise SemAlignError(f"{settings['DATASET.NAME']} has its own held-out images. Leave out {key}.")
     if settings["MODEL.BACKBONE.WEIGHTS"] and not settings["MODEL.BACKBONE.PRETRAINED"]:
         raise SemAlignError(
             "MODEL.BACKBONE.WEIGHTS would not be used, as MODEL.BACKBONE.PRETRAINED is False. Leave out one of them."

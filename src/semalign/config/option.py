@@ -1,11 +1,12 @@
-"""One config key: its default, its meaning, and the values that it takes."""
+"""One config key: its default, its meaning, the values that it takes, and which commands read it."""
 
 import ast
 import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, Flag, auto
 from typing import Any
 
 import yaml
@@ -18,8 +19,30 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", tuple: "a list"}
 
 
+class Scope(Flag):
+    """Which commands read a key."""
+
+    TRAIN = auto()  # `train`, with one of our trainers
+    FIT = auto()
+    EVALUATE = auto()  # `evaluate` and `--eval-only`, where the key may differ from the stored run's
+    DASSL = auto()  # Dassl's own trainers, which also read every key of Dassl's config
+    DATA = auto()  # the key says which images there are or how they are loaded, so a teacher and its student share it
+
+
+class Role(Enum):
+    """What a report does with runs that differ in a key."""
+
+    METHOD = auto()  # The key marks a row, and `--select` may choose its value.
+    BUDGET = auto()  # A column shares the value. `--select` may choose it, if every method had the same choices.
+    TASK = auto()  # A column shares the value, and `--select` never chooses it.
+    AXIS = auto()  # Each value gets a column of its own.
+    STATED = auto()  # As TASK, but every table states the value, so it is no departure from the paper.
+
+
 @dataclass(frozen=True)
 class Option:
+    """The declaration of a config key. All that the commands know about a key, they read from here."""
+
     default: Any
     help: str
     choices: tuple[Any, ...] = ()
@@ -29,8 +52,13 @@ class Option:
     changes_result: bool = True  # False: a resumed run may differ in it
     is_location: bool = False  # names a file whose content, not whose place, decides the result
     under_root: bool = False  # that file may also lie under --root
-    only_if: str = ""  # a switch in the same node, without which it has no effect
+    only_if: tuple[Any, ...] = ()  # another key of the same node, then the values at which this key has an effect
     follows_data: bool = False  # also takes `auto`, which the run decides from its images
+    scope: Scope = Scope.TRAIN
+    role: Role = Role.METHOD
+    is_stored: bool = True  # False: the value holds for one command, and the next does not inherit it
+    refit_may_change: bool = False  # True: a fit with another value may take the place of the stored one
+    for_folders: bool = False  # only the reader of own images honours it
 
     def parse(self, key: str, value: Any) -> Any:
         """The value in this option's type, from YAML, the command line or Python."""
@@ -102,6 +130,23 @@ def unused(default: Any, help: str = "accepted; changes nothing") -> Option:
 
 def under(prefix: str, options: Mapping[str, Option]) -> dict[str, Option]:
     return {f"{prefix}.{key}": option for key, option in options.items()}
+
+
+def with_fields(options: Mapping[str, Option], **fields: Any) -> dict[str, Option]:
+    """The options, each with these fields set, as in `with_fields(options, scope=Scope.FIT)`."""
+    return {key: replace(option, **fields) for key, option in options.items()}
+
+
+def in_scope(options: Mapping[str, Option], scope: Scope) -> dict[str, Option]:
+    return {key: option for key, option in options.items() if scope in option.scope}
+
+
+def is_in_effect(key: str, option: Option, settings: Mapping[str, Any]) -> bool:
+    """False if another key switches this one off, as `OPTIM.NAME sgd` does `OPTIM.ADAM_BETA1`."""
+    if not option.only_if:
+        return True
+    switch, *values = option.only_if
+    return settings.get(f"{key.rpartition('.')[0]}.{switch}", values[0]) in values
 
 
 def without(options: Mapping[str, Option], *keys: str) -> dict[str, Option]:

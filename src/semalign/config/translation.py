@@ -8,10 +8,16 @@ from typing import Any
 from semalign.config.option import Option, fixed, under, unused
 from semalign.config.tree import Settings
 
+# Dassl's names for the four benchmarks. Its readers would give every label, or the target as the unlabeled images.
+DASSLS_BENCHMARKS = {
+    "PACS": "SSDGPACS",
+    "OfficeHomeDG": "SSDGOfficeHome",
+    "DigitsDG": "SSDGDigitsDG",
+    "miniDomainNet": "SSDGMiniDomainNet",
+}
 DASSLS_KEYS = {
     "VERBOSE": unused(True),
     "VERSION": unused(1),
-    "INPUT.INTERPOLATION": fixed("bilinear", "antialiased, as Pillow's"),
     "INPUT.NO_TRANSFORM": fixed(False, "name the transforms instead"),
     "DATALOADER.K_TRANSFORMS": fixed(1, "one draw of each view"),
     "DATALOADER.RETURN_IMG0": unused(False),

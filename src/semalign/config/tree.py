@@ -51,23 +51,38 @@ def find_config(name: str | Path) -> Path:
     raise SemAlignError(f"There is no config file {name}, here or among those shipped. Check the path.")
 
 
-@cache
-def folder_defaults() -> Settings:
-    """Our defaults for own images, as the shipped file spells them out for Dassl's programs."""
-    return _read_flat(_shipped("configs/datasets/folder.yaml"))
-
-
 def read_settings(name: str | Path) -> Settings:
-    """What a config file chooses. An unedited folder.yaml chooses its dataset alone, so a stored run keeps the rest."""
+    """The settings that a config file chooses: all that it holds, less the defaults that a shipped file restates."""
     settings = _read_flat(find_config(name))
-    return {"DATASET.NAME": settings["DATASET.NAME"]} if settings == folder_defaults() else settings
+    restated = _restated_in(settings)
+    return {key: value for key, value in settings.items() if key not in restated}
 
 
-def without_the_papers_network(settings: Settings) -> Settings:
-    """A dataset's file names the paper's backbone and size, which are no choice of a fit's."""
-    if settings.get("MODEL.BACKBONE.NAME") != "resnet18":
-        return settings
-    return {key: value for key, value in settings.items() if not key.startswith(("MODEL.", "INPUT.SIZE"))}
+def read_dataset_settings(name: str | Path) -> Settings:
+    """As `read_settings`, for a command that has its own network: a fit, or the scoring of a stored model.
+
+    A shipped dataset's file also names the paper's network and views. Whoever takes that file chooses only its data.
+    """
+    settings = read_settings(name)
+    if _read_flat(find_config(name)) in _shipped_files("datasets/*.yaml"):
+        return {key: value for key, value in settings.items() if key.startswith("DATASET.")}
+    return settings
+
+
+def restated_defaults(name: str | Path) -> set[str]:
+    """The keys of this file that only spell out our defaults, for a Dassl program, which starts from its own."""
+    return _restated_in(_read_flat(find_config(name)))
+
+
+def _restated_in(settings: Settings) -> set[str]:
+    """Only folder.yaml and paper.yaml restate defaults. In an edited copy of either, every value is a choice."""
+    is_preset = settings in _shipped_files("datasets/folder.yaml") + _shipped_files("trainers/paper.yaml")
+    return settings.keys() - {"DATASET.NAME"} if is_preset else set()
+
+
+@cache
+def _shipped_files(pattern: str) -> list[Settings]:
+    return [_read_flat(file) for file in _shipped("").glob(pattern)]
 
 
 def _read_flat(file: Path) -> Settings:

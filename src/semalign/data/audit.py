@@ -1,9 +1,7 @@
 """What a dataset holds, and what is wrong with it, before anything trains on it."""
 
-import hashlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 from tqdm import tqdm
 
@@ -11,14 +9,9 @@ from semalign.data.cache import Findings
 from semalign.data.dataset import NO_LABEL, Dataset, Item
 from semalign.data.depth import Range
 from semalign.data.images import UnreadableImageError, shown_image
+from semalign.data.leakage import kept_copies
 
 COUNTS_HEADER = ("Domain", "Class", "Labeled", "Unlabeled", "Held out", "Test")
-
-
-@dataclass(frozen=True)
-class Faults:
-    findings: Findings
-    leaks: list[tuple[str, str]]  # a source image that is trained on or held out, and the target's of equal pixels
 
 
 def counts(dataset: Dataset) -> list[list[object]]:
@@ -35,35 +28,34 @@ def counts(dataset: Dataset) -> list[list[object]]:
 
 
 def copies(dataset: Dataset) -> list[tuple[str, str]]:
-    """Each file that was set aside as a copy, and what becomes of it."""
-    digests, found = dataset.digests, dataset.copies
-    twins = {digests[item.path]: item.path for item in dataset.val + dataset.test}
-    left_out = [
-        (item.path, f"left out: it is also {twins.get(digests[item.path], 'in the target')}")
-        for item in found.of_target + found.of_held_out
+    """Each file that is a copy of a scored image or shares its group, and what becomes of it."""
+    identities, found, scored = dataset.identities, dataset.copies, dataset.val + dataset.test
+    twins = {identities.image(item.path): f"it is also {item.path}" for item in scored}
+    mates = {identities.cluster(item.path): f"it shares a group with {item.path}" for item in scored}
+
+    def reason(path: str) -> str:
+        return twins.get(identities.image(path)) or mates.get(identities.cluster(path), "it is also in the target")
+
+    return [
+        *((item.path, f"left out: {reason(item.path)}") for item in found.of_target + found.of_held_out),
+        *((item.path, "unlabeled: it also has another label") for item in found.two_labels),
+        *((twin.path, f"kept by this protocol: it is also {item.path}") for item, twin in kept_copies(scored, dataset)),
     ]
-    return left_out + [(item.path, "unlabeled: it also has another label") for item in found.two_labels]
 
 
-def find_faults(dataset: Dataset, value_range: Range, workers: int) -> Faults:
-    """Pixels are compared, not bytes, so a copy is found in any lossless format."""
+def find_faults(dataset: Dataset, value_range: Range, workers: int) -> Findings:
+    """Decode every image, and note those that cannot be read or lie far outside the range."""
     findings = Findings()
 
-    def digest(item: Item) -> bytes | None:
+    def decode(item: Item) -> None:
         try:
-            with shown_image(dataset.image_dir / item.path, value_range) as (image, remark):
+            with shown_image(dataset.image_dir / item.path, value_range) as (_, remark):
                 if remark:
                     findings.far_outside[item.path] = remark
-                return hashlib.sha256(str(image.size).encode() + image.tobytes()).digest()
         except UnreadableImageError as error:
             findings.unreadable[item.path] = error.reason
-            return None
 
-    sources = dataset.train + dataset.val
-    items = sources + dataset.test
+    items = dataset.train + dataset.val + dataset.test
     with ThreadPoolExecutor(max(1, workers)) as threads:
-        bar = tqdm(threads.map(digest, items), "Reading", len(items), leave=False, unit="image", disable=None)
-        digests = dict(zip(items, bar, strict=True))
-    in_target = {digests[item]: item.path for item in dataset.test if digests[item]}
-    leaks = [(item.path, in_target[digests[item]]) for item in sources if digests[item] in in_target]
-    return Faults(findings, sorted(leaks))
+        list(tqdm(threads.map(decode, items), "Reading", len(items), leave=False, unit="image", disable=None))
+    return findings

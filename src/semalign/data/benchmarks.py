@@ -10,6 +10,8 @@ from semalign.data.request import DataRequest
 from semalign.data.splits import draw_split, labels_per_class, read_split, split_name, store_split
 from semalign.errors import SemAlignError, unknown
 
+USUAL_LABELS = 10  # for each class and source, where DATASET.NUM_LABELED does not say
+
 Parts = dict[tuple[str, str], list[Item]]  # by domain, and "train" or "val"
 
 
@@ -47,7 +49,7 @@ class Benchmark(ABC):
         test = [item for domain in targets for item in parts[domain, "train"] + parts[domain, "val"]]
         report_gaps(pool + test, class_names)
 
-        labels = request.num_labeled if request.num_labeled >= 0 else 10 * len(sources) * len(class_names)
+        labels = request.num_labeled if request.num_labeled >= 0 else USUAL_LABELS * len(sources) * len(class_names)
         split_dir = Path(request.split_dir).expanduser().absolute() if request.split_dir else folder / self.split_folder
         split_file = split_dir / split_name(self.domains, sources, targets, labels, request.seed)
         if split_file.exists():

@@ -1,11 +1,13 @@
 """What every reader returns."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from semalign.data.given_labels import GivenLabels
+from semalign.data.identities import Identities
 from semalign.errors import SemAlignError, some, unknown
 from semalign.log import logger
 
@@ -32,12 +34,29 @@ class Split:
 
 @dataclass(frozen=True)
 class Copies:
-    """What was done about files with equal bytes."""
+    """What was done about the files that are a copy of another, or share a group with one."""
 
     of_target: list[Item] = field(default_factory=list)  # source images, left out
     of_held_out: list[Item] = field(default_factory=list)  # source images, left out
     two_labels: list[Item] = field(default_factory=list)  # taken as unlabeled
-    trained_on: list[Item] = field(default_factory=list)  # not scored, as a stored model has seen them
+
+
+@dataclass(frozen=True)
+class SeenImages:
+    """The images that a stored model has learnt from. They are known by content, as their files may have gone."""
+
+    digests: frozenset[str] = frozenset()
+    groups: frozenset[str] = frozenset()
+    signatures: Callable[[], dict[str, bytes]] = dict  # by digest; they are read only when they are needed
+    is_complete: bool = True  # False: the model has also learnt from images that nothing lists
+
+    def __or__(self, other: "SeenImages") -> "SeenImages":
+        return SeenImages(
+            self.digests | other.digests,
+            self.groups | other.groups,
+            lambda: self.signatures() | other.signatures(),
+            self.is_complete and other.is_complete,
+        )
 
 
 @dataclass(frozen=True)
@@ -56,7 +75,12 @@ class Dataset:
     copies: Copies = field(default_factory=Copies)
     passed_over: list[str] = field(default_factory=list)  # files that are no images
     skipped: list[Item] = field(default_factory=list)  # images that cannot be read
-    inherited: frozenset[str] = frozenset()  # digests of what the run's first weights were trained on
+    identities: Identities = field(default_factory=Identities)
+    given_labels: GivenLabels = field(default_factory=GivenLabels)  # from DATASET.MORE_LABELS
+    added_labels: int = 0  # how many of those joined the split's labeled images after it was drawn
+    seen: SeenImages = SeenImages()  # what the stored model, or the run's first weights, have learnt from
+    seen_paths: frozenset[str] = frozenset()  # the files here that are such an image, a copy, or of such a group
+    scored_name: str = ""  # of the images that a stored model is scored on, where they are not its run's
 
     @property
     def train(self) -> list[Item]:
@@ -65,15 +89,6 @@ class Dataset:
     @property
     def left_out(self) -> list[Item]:
         return self.copies.of_target + self.copies.of_held_out + self.skipped
-
-    def unseen_at_the_start(self) -> "Dataset":
-        """With only those images left to score that the first weights had not been trained on."""
-        if not self.inherited:
-            return self
-        val, test = ([i for i in part if self.digests[i.path] not in self.inherited] for part in (self.val, self.test))
-        seen = [item for item in self.test if self.digests[item.path] in self.inherited]
-        copies = replace(self.copies, trained_on=self.copies.trained_on + seen)
-        return replace(self, val=val, test=test, copies=copies)
 
     def without(self, unreadable: Collection[str]) -> "Dataset":
         def kept(items: list[Item]) -> list[Item]:
@@ -84,6 +99,20 @@ class Dataset:
         split = Split(kept(self.split.labeled), kept(self.split.unlabeled), self.split.origin)
         skipped = sorted({*self.skipped, *(i for i in self.train + self.val + self.test if i.path in unreadable)})
         return replace(self, split=split, val=kept(self.val), test=kept(self.test), skipped=skipped)
+
+
+@dataclass(frozen=True)
+class Undivided:
+    """What a reader other than a benchmark's has found, before `division.divide` makes a dataset of it.
+
+    All training images are in `dataset.split.labeled`, with a label or without, but for any that the data itself
+    sets apart as unlabeled.
+    """
+
+    dataset: Dataset
+    domains: Sequence[str] = ()  # all of a folder's, used or not
+    relabeled: Collection[str] = ()  # the paths whose label comes from DATASET.MORE_LABELS
+    newly_labeled: Collection[str] = ()  # those of them that had none before
 
 
 def with_labels(items: Iterable[Item]) -> list[Item]:

@@ -2,44 +2,48 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 
 from semalign.data.dataset import Item, with_labels
+from semalign.data.identities import Identities
 
-_FEWEST_TO_SPARE_ONE = 4  # pictures of a class
+_FEWEST_TO_SPARE_ONE = 4  # distinct images of a class
 
 
 def hold_out(
-    pool: list[Item], pictures: Mapping[str, str], share: float, *, keep: int, every_class: bool, needs_score: bool
+    pool: list[Item], identities: Identities, share: float, *, keep: int, every_class: bool, needs_score: bool
 ) -> list[Item]:
     """A share of each domain's classes, rounded down: the same images for every seed.
 
-    `pictures` tells copies, which are held out once and all leave training. `keep` images stay in each domain's class.
+    A cluster leaves training whole, and each of its images is held out once. `keep` images stay in each domain's class.
     With `every_class`, a class that rounds to none gives its share of all its images, and at least one: if any other
     class is scored, or if the run `needs_score` and some class can give a whole image.
     """
     labeled = with_labels(pool)
-    picture = {item: pictures.get(item.path) or item.path for item in labeled}
-    copies: defaultdict[str, list[Item]] = defaultdict(list)
+    files: defaultdict[str, list[Item]] = defaultdict(list)  # by cluster
+    distinct: defaultdict[str, dict[str, Item]] = defaultdict(dict)  # by cluster, the first file of each image
     cells: defaultdict[tuple[str, int], list[Item]] = defaultdict(list)
     classes: defaultdict[int, list[Item]] = defaultdict(list)
     for item in sorted(labeled, key=lambda item: hashlib.sha256(item.path.encode(errors="surrogateescape")).digest()):
-        copies[picture[item]].append(item)
-        if len(copies[picture[item]]) == 1:
+        cluster = identities.cluster(item.path)
+        files[cluster].append(item)
+        if distinct[cluster].setdefault(identities.image(item.path), item) is item:
             cells[item.domain, item.label].append(item)
             classes[item.label].append(item)
     left = Counter((item.domain, item.label) for item in labeled)
     held: set[Item] = set()
 
     def take(candidates: list[Item], count: int) -> None:
-        for item in candidates:
+        count -= sum(item in held for item in candidates)
+        sizes = Counter(identities.cluster(item.path) for item in candidates if item not in held)
+        for cluster, size in sizes.items():
             if count <= 0:
                 return
-            leaving = [(copy.domain, copy.label) for copy in copies[picture[item]]]
-            if all(left[cell] - leaving.count(cell) >= keep for cell in set(leaving)):
+            leaving = Counter((item.domain, item.label) for item in files[cluster])
+            is_too_large = size > max(1, len(candidates) / 2)  # as a patient with most of a class is
+            if not is_too_large and all(left[cell] - number >= keep for cell, number in leaving.items()):
                 left.subtract(leaving)
-                held.add(item)
-                count -= 1
+                held.update(distinct[cluster].values())
+                count -= size
 
     def share_of(items: list[Item]) -> int:
         return int(len(items) * share + 1e-9)

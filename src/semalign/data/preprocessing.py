@@ -22,6 +22,7 @@ class Preprocessing:
     size: Size
     fit: Fit = "whole"
     value_range: Range = ()
+    interpolation: str = "bilinear"  # or "bicubic"
 
     def pixels_of(self, source: Path | Image.Image) -> tuple[Pixels, str]:
         """The pixels, and a remark if the image lies far outside the range."""
@@ -32,14 +33,14 @@ class Preprocessing:
             return self.resize(image), remark
 
     def resize(self, image: Image.Image) -> Pixels:
-        height, width = self.size
+        (height, width), resampling = self.size, Image.Resampling[self.interpolation.upper()]
         if self.fit == "whole":
-            return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+            return np.asarray(image.resize((width, height), resampling))
         # Just large enough to cover the input. For a square one, torchvision's Resize and CenterCrop to the pixel.
         scaled_width = max(width, height * image.width // image.height)
         scaled_height = max(height, width * image.height // image.width)
         if scaled_width * scaled_height > limits.IMAGE_PIXELS:  # a thin strip, enlarged, would fill the memory
-            return np.asarray(ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR))
+            return np.asarray(ImageOps.fit(image, (width, height), resampling))
         left, top = round((scaled_width - width) / 2), round((scaled_height - height) / 2)
-        scaled = image.resize((scaled_width, scaled_height), Image.Resampling.BILINEAR)
+        scaled = image.resize((scaled_width, scaled_height), resampling)
         return np.asarray(scaled.crop((left, top, left + width, top + height)))

@@ -1,41 +1,51 @@
-"""From DATASET.NAME to its reader."""
+"""From DATASET.NAME to a dataset. Every reader's images take this one way to a run."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from yacs.config import CfgNode
-
-from semalign.config.option import AUTO
+from semalign.config.config import Config
+from semalign.config.keys import SHARED_OPTIONS
 from semalign.data.benchmarks import BENCHMARKS
-from semalign.data.dataset import Dataset, choose_domains
+from semalign.data.dataset import Dataset, Undivided, choose_domains
 from semalign.data.digests import file_digests
+from semalign.data.division import divide
 from semalign.data.folder import cells_of, read_folder
 from semalign.data.hardships import with_hardships
+from semalign.data.identities import identify
 from semalign.data.names import FOLDER
 from semalign.data.request import DataRequest
 from semalign.errors import SemAlignError, unknown
 
-Reader = Callable[[CfgNode], Dataset]  # of the whole config, for one of Dassl's datasets may read any key
+Reader = Callable[[Config], Dataset]  # of the whole config, for one of Dassl's datasets may read any key
 
-READERS = {name: benchmark.read for name, benchmark in BENCHMARKS.items()} | {FOLDER: read_folder}
-_FOLDER_KEYS = ("TABLE", "COLUMNS", "MORE_LABELS", "CLASSES", "LAYOUT", "SUFFIXES", "LITERAL_LABELS", "SEPARATE_COPIES")
+OUR_DATASETS = (*BENCHMARKS, FOLDER)
 
 
-def read_dataset(cfg: CfgNode) -> Dataset:
-    name = cfg.DATASET.NAME
+def read_dataset(cfg: Config, read_other: Reader | None = None) -> Dataset:
+    """`read_other` finds the images of a dataset that is not ours, as Dassl's registry does."""
+    request = DataRequest.from_config(cfg)
+    name = request.name
     if not name:
         raise SemAlignError("No dataset is named. Add --dataset-config-file, such as configs/datasets/ssdg_pacs.yaml.")
-    if name not in READERS:
-        raise unknown("dataset", name, READERS)
-    for key in _FOLDER_KEYS if name in BENCHMARKS else ():
-        if cfg.DATASET[key] not in ("", AUTO, (), False):
-            raise SemAlignError(f"DATASET.{key} is for {FOLDER}, not {name}. Use configs/datasets/folder.yaml.")
-    request = DataRequest.from_config(cfg)
-    dataset = with_hardships(READERS[name](request), request.long_tail, request.wrong_labels, request.seed)
-    return dataset if dataset.digests else with_digests(dataset, use_cache=bool(cfg.DATASET.CACHE))
+    for key, option in SHARED_OPTIONS.items():
+        if option.for_folders and name != FOLDER and cfg[key] not in (option.default, ""):
+            raise SemAlignError(f"{key} is for {FOLDER}, not {name}. Use configs/datasets/folder.yaml.")
+    if name in BENCHMARKS:
+        if request.separate_copies:
+            raise SemAlignError(f"{name} keeps its copies, as its protocol does. Leave out DATASET.SEPARATE_COPIES.")
+        dataset = _with_digests(BENCHMARKS[name].read(request), request)
+    elif name == FOLDER:
+        dataset = divide(read_folder(request), request)
+    elif read_other:
+        found = _with_digests(read_other(cfg), request)
+        identities = identify(found.image_dir, found.digests, {}, request)
+        dataset = divide(Undivided(replace(found, identities=identities)), request)
+    else:
+        raise unknown("dataset", name, OUR_DATASETS)
+    return with_hardships(dataset, request.long_tail, request.wrong_labels, request.seed)
 
 
-def labels_in_all(cfg: CfgNode, per_class: int) -> int:
+def labels_in_all(cfg: Config, per_class: int) -> int:
     """The DATASET.NUM_LABELED that gives each class of each source so many."""
     if per_class < 1:
         raise SemAlignError(f"The labels for each class must be 1 or more, not {per_class}.")
@@ -46,6 +56,6 @@ def labels_in_all(cfg: CfgNode, per_class: int) -> int:
     return per_class * cells_of(request)
 
 
-def with_digests(dataset: Dataset, *, use_cache: bool) -> Dataset:
+def _with_digests(dataset: Dataset, request: DataRequest) -> Dataset:
     paths = (item.path for item in dataset.train + dataset.val + dataset.test)
-    return replace(dataset, digests=file_digests(dataset.image_dir, paths, use_cache=use_cache))
+    return replace(dataset, digests=file_digests(dataset.image_dir, paths, use_cache=bool(request.cache)))

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from yacs.config import CfgNode
-
+from semalign.config.config import Config
 from semalign.config.keys import FIT
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataRequest:
-    """The seed of the split, and the keys of DATASET that a reader needs. docs/config.md explains each."""
+    """What a reader needs of a config. The fields from `name` on are keys of DATASET; docs/config.md explains each."""
 
-    seed: int
+    seed: int  # of the split
     needs_labels: bool  # else a class may have fewer than were asked for, or none
+    workers: int  # threads that decode images
+    divides_by_bytes: bool  # The run was begun by a release that knew only copies with equal bytes, and no groups.
     name: str
     root: str
     source_domains: Sequence[str]
@@ -29,7 +30,7 @@ class DataRequest:
     more_labels: Sequence[str]
     classes: Sequence[str]
     literal_labels: bool
-    separate_copies: bool
+    separate_copies: bool | str
     val_percent: float
     val_every_class: bool
     long_tail: float
@@ -38,8 +39,12 @@ class DataRequest:
     cache: bool | str
 
     @classmethod
-    def from_config(cls, cfg: CfgNode) -> "DataRequest":
-        names = [field.name for field in fields(cls) if field.name not in ("seed", "needs_labels")]
-        seed = cfg.DATASET.SPLIT_SEED if cfg.DATASET.SPLIT_SEED >= 0 else cfg.SEED
-        keys = {name: cfg.DATASET[name.upper()] for name in names}
-        return cls(seed=seed, needs_labels=cfg.TRAINER.NAME != FIT, **keys)
+    def from_config(cls, cfg: Config) -> "DataRequest":
+        keys = {field.name: f"DATASET.{field.name.upper()}" for field in fields(cls)}
+        return cls(
+            seed=cfg["DATASET.SPLIT_SEED"] if cfg["DATASET.SPLIT_SEED"] >= 0 else cfg["SEED"],
+            needs_labels=cfg["TRAINER.NAME"] != FIT,
+            workers=cfg["DATALOADER.NUM_WORKERS"],
+            divides_by_bytes=cfg.first_format < 3,
+            **{name: cfg[key] for name, key in keys.items() if key in cfg.values},
+        )

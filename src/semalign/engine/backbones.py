@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from yacs.config import CfgNode
+from semalign.config.config import Config
 
 from semalign.errors import SemAlignError
 from semalign.inference.loading import stored_classifier
@@ -15,7 +15,7 @@ from semalign.models.towers import architecture_of, is_hugging_face
 from semalign.models.weights import build_backbone, rebuild_backbone
 
 
-def first_weights(cfg: CfgNode) -> str | None:
+def first_weights(cfg: Config) -> str | None:
     """Their name, or None for random ones."""
     backbone = cfg.MODEL.BACKBONE
     if cfg.MODEL.INIT_WEIGHTS or not backbone.PRETRAINED:
@@ -23,7 +23,7 @@ def first_weights(cfg: CfgNode) -> str | None:
     return backbone.WEIGHTS or PAPER_WEIGHTS.get(backbone.NAME, backbone.NAME)
 
 
-def backbone_of(cfg: CfgNode) -> Backbone:
+def backbone_of(cfg: Config) -> Backbone:
     images, options, weights = cfg.INPUT, cfg.MODEL.BACKBONE, first_weights(cfg)
     mean, std = (images.PIXEL_MEAN, images.PIXEL_STD) if "normalize" in images.TRANSFORMS else ((0, 0, 0), (1, 1, 1))
     spec = BackboneSpec(options.NAME, images.SIZE, mean, std)

@@ -1,14 +1,13 @@
 """The host that needs no Dassl."""
 
-from yacs.config import CfgNode
-
+from semalign.config.config import Config
 from semalign.data.readers import read_dataset
 from semalign.engine.scores import log_scores
 from semalign.engine.training import Training, check_settings
 from semalign.log import transcript
 
 
-def train(cfg: CfgNode, *, only_build: bool = False) -> None:
+def train(cfg: Config, *, only_build: bool = False) -> None:
     with transcript():
         check_settings(cfg)  # before any split is drawn
         run = Training(cfg, read_dataset(cfg), "builtin")

@@ -1,25 +1,26 @@
-"""A run's config: the paper's settings, the defaults that depend on others, any stored run's, then the user's."""
+"""Resolving a command's config: the paper's settings, the defaults that depend on others, the stored run's, the user's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from yacs.config import CfgNode
-
+from semalign.config.config import Config, Origin
 from semalign.config.keys import FIT, FIT_OPTIONS, SHARED_OPTIONS
 from semalign.config.layers import check_lists, last_given, merge
 from semalign.config.option import AUTO, Option, under
-from semalign.config.translation import DIALECTS, Dialect, Translator, trainers_options
-from semalign.config.tree import Settings, flatten, frozen
+from semalign.config.translation import DASSLS_BENCHMARKS, DIALECTS, Dialect, Translator, trainers_options
+from semalign.config.tree import Settings
 from semalign.engine.defaults import dependent_defaults
-from semalign.errors import SemAlignError
+from semalign.errors import SemAlignError, some
+from semalign.log import logger
 from semalign.methods import Method, all_methods, find_method
-from semalign.methods.lookup import code_digest, is_shipped, reference_to, shipped_methods, split_reference
-from semalign.runs.earlier_run import EarlierRun
-from semalign.runs.folder import RunFolder
-from semalign.runs.identity import Setup
+from semalign.methods.lookup import code_digest, is_shipped, reference_to, split_reference
+from semalign.runs.run import Run
 
-_OF_ONE_COMMAND = ("OUTPUT_DIR", "RESUME", "TEST.NO_TEST")
+Layer = Mapping[str, Any]  # flat settings, as a file, the flags or the pairs give them
+
+_LABELS = "DATASET.MORE_LABELS"
 
 
 def options_of(method: type[Method]) -> dict[str, Option]:
@@ -35,58 +36,88 @@ def translator_for(method: type[Method], more_options: Mapping[str, Option] | No
     return Translator(options_of(method) | dict(more_options or {}), method.node(), dialect)
 
 
-def settings_from(layers: Sequence[Mapping[str, Any]], translator: Translator) -> Settings:
-    """A value for each of the translator's options: the last that a layer gives, or else its default."""
-    options, others = translator.options, FIT_OPTIONS | trainers_options(map(translator_for, all_methods().values()))
-    given = merge([translator.translate(layer) for layer in layers], options, others)
-    if given.get("MODEL.INIT_WEIGHTS") and (earlier := RunFolder(given["MODEL.INIT_WEIGHTS"])).path.is_dir():
-        given["MODEL.INIT_WEIGHTS"] = str(earlier.checkpoint())  # the rest of that folder may change
-    if "MODEL.BACKBONE.NAME" in given:
-        given["MODEL.BACKBONE.NAME"] = given["MODEL.BACKBONE.NAME"].removeprefix("timm/")
-    settings = {key: option.default for key, option in options.items()} | given
-    return settings | dependent_defaults(settings, given, options)
+def parse_layers(layers: Sequence[Layer], translator: Translator) -> Settings:
+    """The values that the layers give, later over earlier, in our keys and in their types."""
+    others = FIT_OPTIONS | trainers_options(map(translator_for, all_methods().values()))
+    settings = merge([translator.translate(layer) for layer in layers], translator.options, others)
+    if settings.get("MODEL.INIT_WEIGHTS") and (earlier := Run(settings["MODEL.INIT_WEIGHTS"])).path.is_dir():
+        settings["MODEL.INIT_WEIGHTS"] = str(earlier.checkpoint())  # the rest of that folder may change
+    if any(Path(name).expanduser().is_dir() for name in settings.get(_LABELS, ())):
+        if tables := tuple(table for name in settings.pop(_LABELS) for table in _tables_of(name)):
+            settings[_LABELS] = tables
+    if "MODEL.BACKBONE.NAME" in settings:
+        settings["MODEL.BACKBONE.NAME"] = settings["MODEL.BACKBONE.NAME"].removeprefix("timm/")
+    return settings
 
 
-def build_config(*layers: Mapping[str, Any], more_options: Mapping[str, Option] | None = None) -> CfgNode:
-    """From flat settings, later over earlier. Of the trainers' nodes only the chosen one is kept."""
-    trainer = last_given(layers, "TRAINER.NAME")
+def _tables_of(name: str) -> tuple[str, ...]:
+    """A run folder stands for the labels that the run keeps, if it has any."""
+    return Run(name).settings[_LABELS] if Path(name).expanduser().is_dir() else (name,)
+
+
+def resolve(translator: Translator, layers: Sequence[Layer], stored: Layer, defaults: Layer) -> Config:
+    """Give each of the translator's options its value and its origin. `defaults` lie over those of the options."""
+    options = translator.options
+    kept, given = parse_layers([stored], translator), parse_layers(layers, translator)
+    given = over_stored(given, kept)
+    explicit = kept | given
+    values = {key: option.default for key, option in options.items()} | parse_layers([defaults], translator) | explicit
+    origins = dict.fromkeys(kept, Origin.STORED) | dict.fromkeys(given, Origin.GIVEN)
+    return Config(values | dependent_defaults(values, explicit, options), options, origins)
+
+
+def over_stored(given: Settings, stored: Layer) -> Settings:
+    """The given values as they are meant beside a stored run's: labels add to its own, and a dataset has two names."""
+    given = dict(given)
+    # A run that was begun on one of Dassl's readers stays on it.
+    if (name := given.get("DATASET.NAME")) in DASSLS_BENCHMARKS and name != stored.get("DATASET.NAME"):
+        given["DATASET.NAME"] = DASSLS_BENCHMARKS[name]
+    if tables := given.get(_LABELS):
+        given[_LABELS] = (*(table for table in stored.get(_LABELS, ()) if table not in tables), *tables)
+    return given
+
+
+def build_config(
+    *layers: Layer,
+    more_options: Mapping[str, Option] | None = None,
+    stored: Layer | None = None,
+    defaults: Layer | None = None,
+) -> Config:
+    """The config of a training run. Of the trainers' nodes, it has only the chosen trainer's."""
+    trainer = last_given([stored or {}, *layers], "TRAINER.NAME")
     method = find_method(trainer)
-    settings = settings_from(layers, translator_for(method, more_options))
-    settings["TRAINER.NAME"] = reference_to(trainer)
-    for key, value in settings.items():
-        if key.endswith("_OPTIM.MAX_EPOCH") and value == 0:
-            settings[key] = settings["OPTIM.MAX_EPOCH"]
-    check_lists(settings, settings.get(f"{method.node()}.STRONG_TRANSFORMS"))
-    return frozen(settings)
+    cfg = resolve(translator_for(method, more_options), layers, stored or {}, defaults or {})
+    following = [key for key, value in cfg.values.items() if key.endswith("_OPTIM.MAX_EPOCH") and value == 0]
+    cfg = cfg.with_values(dict.fromkeys(following, cfg["OPTIM.MAX_EPOCH"]) | {"TRAINER.NAME": reference_to(trainer)})
+    check_lists(cfg.values, cfg.values.get(f"{method.node()}.STRONG_TRANSFORMS"))
+    return replace(cfg, method_name=method.__name__, code_digest=code_digest(trainer))
 
 
-def run_config(*layers: Mapping[str, Any], more_options: Mapping[str, Option] | None = None) -> CfgNode:
-    """A command's config. In a run's folder, the keys that it does not give take their stored values."""
-    run = EarlierRun.behind(last_given(layers, "OUTPUT_DIR"), last_given(layers, "RESUME"))
-    if run is None or not run.folder.config.exists():
-        return build_config(*layers, more_options=more_options)
-    stored = run.settings_under(*layers)
-    if stored["TRAINER.NAME"] == FIT:
-        raise SemAlignError(f"{run.folder.path} holds a model of `semalign fit`. Choose another --output-dir.")
+def run_config(
+    *layers: Layer, more_options: Mapping[str, Option] | None = None, defaults: Layer | None = None
+) -> Config:
+    """As `build_config`. In a run's folder, the keys that the command does not give take their stored values."""
+    run = Run.first_of(last_given(layers, "OUTPUT_DIR"), last_given(layers, "RESUME"), given=layers)
+    if run is None:
+        return build_config(*layers, more_options=more_options, defaults=defaults)
+    if run.is_a_fit:
+        raise SemAlignError(f"{run.path} holds a model of `semalign fit`. Choose another --output-dir.")
+    trainer = run.settings["TRAINER.NAME"]
     is_named = any("TRAINER.NAME" in layer for layer in layers)
-    if not is_named and split_reference(stored["TRAINER.NAME"])[0]:  # a folder never decides what code is run
-        raise SemAlignError(f"{run.folder.path} was trained by your own code. Add --trainer {stored['TRAINER.NAME']}.")
-    options = translator_for(find_method(last_given([stored, *layers], "TRAINER.NAME")), more_options).options
-    if not run.names_its_sources:
-        stored.pop("DATASET.SOURCE_DOMAINS", None)  # a new domain must show
-    stored = {key: value for key, value in stored.items() if key in options and key not in _OF_ONE_COMMAND}
+    if not is_named and split_reference(trainer)[0]:  # a folder never decides what code is run
+        raise SemAlignError(f"{run.path} was trained by your own code. Add --trainer {trainer}.")
+    options = translator_for(find_method(last_given([run.settings, *layers], "TRAINER.NAME")), more_options).options
+    stored = run.settings_for(options)
+    # The run has decided these keys already, so `auto` stands for what it decided.
     decided = {key for key in stored if options[key].follows_data or key == "DATASET.PROTOCOL"}
     given = [{key: value for key, value in each.items() if not (key in decided and value == AUTO)} for each in layers]
-    return build_config(stored, *given, more_options=more_options)
+    cfg = build_config(*given, more_options=more_options, stored=stored, defaults=defaults)
+    log_stored_choices(cfg, run)
+    return replace(cfg, first_format=run.record.first_format)
 
 
-def setup_of(cfg: CfgNode) -> Setup:
-    """With the method's code as it is now."""
-    method = find_method(cfg.TRAINER.NAME)
-    return Setup(
-        settings=flatten(cfg),
-        options=options_of(method),
-        method_name=method.__name__,
-        has_shipped_name=method.__name__ in shipped_methods(),
-        code_digest=code_digest(cfg.TRAINER.NAME),
-    )
+def log_stored_choices(cfg: Config, run: Run) -> None:
+    """Name what an earlier command chose and this one has left out, since that choice still holds."""
+    keys = [key for key in run.record.chosen if cfg.origin(key) is Origin.STORED and key != _LABELS]
+    if kept := [f"{key} {list(cfg[key]) if isinstance(cfg[key], tuple) else cfg[key]}" for key in keys]:
+        logger.info(f"These settings are kept from the run in {run.path}: {some(kept, len(kept))}.")

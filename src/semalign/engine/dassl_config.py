@@ -1,49 +1,74 @@
-"""Between our config and one that a Dassl program has put together, where every key has a value, chosen or not."""
+"""The config of someone's Dassl program. Every key has a value there, so we record which ones its user assigns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from typing import Any
 
 from yacs.config import CfgNode
 
+from semalign.config.config import Config
 from semalign.config.keys import SHARED_OPTIONS
-from semalign.config.option import Option
+from semalign.config.option import Option, Scope, in_scope
 from semalign.config.translation import DASSLS_KEYS
-from semalign.config.tree import Settings, flatten, folder_defaults, frozen
-from semalign.data.names import FOLDER
+from semalign.config.tree import Settings, flatten, frozen, restated_defaults
 from semalign.engine.configure import build_config
 
-# Our keys whose defaults depend on other settings, or that take any kind of number. There they start as None.
-LEFT_OPEN = (
-    *(".STRONG_TRANSFORMS", "_OPTIM.LR_SCHEDULER", "TRAIN.CHECKPOINT_SECONDS"),
-    *("INPUT.FIT", "INPUT.VALUE_RANGE", "TRAIN.EPOCH_STEPS", "DATALOADER.TRAIN_X.BALANCED", "DATASET.PROTOCOL"),
-    *("DATASET.LAYOUT", "DATASET.SUFFIXES", "DATASET.COLUMNS", "DATASET.LITERAL_LABELS"),
-    *("DATASET.SEPARATE_COPIES", "DATASET.VAL_EVERY_CLASS"),
-)
+_UNSET = {"SEED": -1, "MODEL.BACKBONE.NAME": ""}  # how Dassl says that a key has no value
 
 
-def given_in(cfg: CfgNode, options: Mapping[str, Option]) -> Settings:
-    """Of the keys in `options`, those that the program's user has chosen."""
-    unchosen = _unchosen_values(is_own_images=cfg.DATASET.NAME == FOLDER and cfg.DATASET.get("PROTOCOL") != "paper")
-    settings = {key: tuple(value) if isinstance(value, list) else value for key, value in flatten(cfg).items()}
-    return {key: value for key, value in settings.items() if key in options and value not in (None, unchosen.get(key))}
+class RecordingNode(CfgNode):
+    """A yacs node that knows which of its keys still stand at a default. Any assignment makes a key a choice."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in self:  # else the key is being declared, or the node is being copied
+            _at_default(self).discard(key)
+        if isinstance(value, CfgNode):
+            start_recording(value)  # yacs merges only nodes of one type
+        super().__setitem__(key, value)
+
+    def merge_from_file(self, cfg_filename: str) -> None:
+        super().merge_from_file(cfg_filename)
+        mark_as_defaults(self, restated_defaults(cfg_filename))
 
 
-def _unchosen_values(*, is_own_images: bool) -> Settings:
-    """Dassl's defaults that stand for "unset", and what paper.yaml and folder.yaml spell out for such a program."""
-    values: Settings = {"SEED": -1, "MODEL.BACKBONE.NAME": ""}
-    values |= {key: SHARED_OPTIONS[key].default for key in ("INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD")}
-    if is_own_images:
-        papers = ("DATALOADER.TRAIN_X.SAMPLER", "TRAIN.COUNT_ITER", "OPTIM.LR_SCHEDULER")
-        values |= {key: SHARED_OPTIONS[key].default for key in papers}
-        values["INPUT.TRANSFORMS"] = tuple(folder_defaults()["INPUT.TRANSFORMS"])
-    return values
+def start_recording(cfg: CfgNode) -> None:
+    object.__setattr__(cfg, "__class__", RecordingNode)  # in place, since the program goes on using this object
+    for value in cfg.values():
+        if isinstance(value, CfgNode):
+            start_recording(value)
 
 
-def data_config(cfg: CfgNode) -> CfgNode:
+def mark_as_defaults(cfg: CfgNode, keys: Iterable[str]) -> None:
+    for key in keys:
+        node, leaf = _place_of(key, cfg)
+        _at_default(node).add(leaf)
+
+
+def given_and_defaults(cfg: CfgNode, options: Mapping[str, Option]) -> tuple[Settings, Settings]:
+    """Of the keys in `options`, the values that the program's user has chosen, and those that it starts from."""
+    given, defaults = Settings(), Settings()
+    for key, value in flatten(cfg).items():
+        if key in options and value not in (None, _UNSET.get(key)):
+            node, leaf = _place_of(key, cfg)
+            (defaults if leaf in _at_default(node) else given)[key] = value
+    return given, defaults
+
+
+def data_config(cfg: CfgNode) -> Config:
     """Our config, of the program's data settings alone. Its trainer need not be ours, nor its other settings."""
-    options = {key: option for key, option in SHARED_OPTIONS.items() if key.startswith(("DATASET.", "SEED"))}
-    return build_config(given_in(cfg, options))
+    given, defaults = given_and_defaults(cfg, in_scope(SHARED_OPTIONS, Scope.DATA))
+    return build_config(given, defaults=defaults)
 
 
-def with_dassls_keys(cfg: CfgNode) -> CfgNode:
-    """Our config, with the keys that Dassl's own classes read and we do not."""
-    return frozen({key: option.default for key, option in DASSLS_KEYS.items()} | flatten(cfg))
+def with_dassls_keys(settings: Settings) -> CfgNode:
+    """Our settings as a yacs node, with the keys that Dassl's own classes read and we do not."""
+    return frozen({key: option.default for key, option in DASSLS_KEYS.items()} | settings)
+
+
+def _place_of(key: str, cfg: CfgNode) -> tuple[CfgNode, str]:
+    *parents, leaf = key.split(".")
+    return reduce(dict.__getitem__, parents, cfg), leaf
+
+
+def _at_default(node: CfgNode) -> set[str]:
+    return vars(node).setdefault("keys_at_default", set())

@@ -11,7 +11,7 @@ from semalign.models.hub import is_local
 from semalign.models.pretraining import OwnInput, is_transformer, own_input
 from semalign.models.towers import is_hugging_face
 
-_INPUT_KEYS = ("INPUT.SIZE", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD")
+_INPUT_KEYS = ("INPUT.SIZE", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD", "INPUT.INTERPOLATION")  # the fields of OwnInput
 # Chosen on held-out source images; docs/backbones.md has the runs.
 _TRANSFORMER_RATES = {
     "OPTIM.NAME": "adamw",
@@ -29,14 +29,14 @@ def dependent_defaults(settings: Settings, given: Collection[str], options: Mapp
     protocol = settings["DATASET.PROTOCOL"]
     if protocol == AUTO:
         protocol = "own" if is_folder else "paper"
-    if is_folder:
-        defaults["DATASET.SEPARATE_COPIES"] = True
-    if settings["DATASET.NAME"] not in BENCHMARKS:
-        defaults["INPUT.VALUE_RANGE"] = AUTO
     if protocol == "own":
         defaults |= _own_images(settings, given, options)
     if not all(key in given for key in _FOLLOW_THE_BACKBONE):  # a stored run gives them all
-        defaults |= _of_the_backbone(settings, given, options)
+        defaults |= _of_the_backbone(settings, given)
+    if settings["DATASET.NAME"] in BENCHMARKS:
+        defaults.pop("INPUT.INTERPOLATION", None)  # their protocol holds to the pixel
+    else:
+        defaults |= {"DATASET.SEPARATE_COPIES": True, "INPUT.VALUE_RANGE": AUTO}
     schedule = (settings if "OPTIM.LR_SCHEDULER" in given else settings | defaults)["OPTIM.LR_SCHEDULER"]
     if schedule == "cosine_steps":
         defaults |= {key: schedule for key in options if key.endswith("_OPTIM.LR_SCHEDULER")}
@@ -59,16 +59,15 @@ def _own_images(settings: Settings, given: Collection[str], options: Mapping[str
     return defaults
 
 
-def _of_the_backbone(settings: Settings, given: Collection[str], options: Mapping[str, Option]) -> Settings:
+def _of_the_backbone(settings: Settings, given: Collection[str]) -> Settings:
     """The input that its first weights were trained on, and the rates that suit its family."""
     name, defaults = settings["MODEL.BACKBONE.NAME"], Settings()
-    if settings["MODEL.INIT_WEIGHTS"] and options["MODEL.INIT_WEIGHTS"].is_location:  # else it is Dassl's own key
-        spec = stored_classifier(settings["MODEL.INIT_WEIGHTS"]).backbone.spec
+    if settings["MODEL.INIT_WEIGHTS"]:
+        earlier = stored_classifier(settings["MODEL.INIT_WEIGHTS"])
+        spec = earlier.backbone.spec
         defaults["MODEL.BACKBONE.NAME"] = spec.name
-        found, has_attention = (
-            OwnInput(tuple(spec.size), tuple(spec.mean), tuple(spec.std)),
-            is_transformer(spec.timm_name),
-        )
+        found = OwnInput(tuple(spec.size), tuple(spec.mean), tuple(spec.std), earlier.preprocessing.interpolation)
+        has_attention = is_transformer(spec.timm_name)
     elif settings["MODEL.BACKBONE.PRETRAINED"]:
         if is_hugging_face(name) and is_local(name):
             defaults["MODEL.BACKBONE.WEIGHTS"] = name  # a run is held to that key's content
@@ -76,7 +75,7 @@ def _of_the_backbone(settings: Settings, given: Collection[str], options: Mappin
     else:
         return {}
     if "normalize" not in settings["INPUT.TRANSFORMS"]:
-        found = OwnInput(found.size)
+        found = found._replace(mean=None, std=None)
     defaults |= {key: value for key, value in zip(_INPUT_KEYS, found, strict=True) if value}
     names_another = "OPTIM.NAME" in given and settings["OPTIM.NAME"] != _TRANSFORMER_RATES["OPTIM.NAME"]
     return defaults | (_TRANSFORMER_RATES if has_attention and not names_another else {})

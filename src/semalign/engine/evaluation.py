@@ -5,38 +5,33 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from semalign.data.copies import pictures_in
 from semalign.data.dataset import Dataset, Item
+from semalign.data.leakage import kept_copies, scorable
 from semalign.engine.pixels import DatasetPixels
 from semalign.engine.scores import Scores, score
 from semalign.errors import SemAlignError, some
 from semalign.log import logger
 from semalign.models.classifier import Classifier
-from semalign.runs.scored_images import reported_images
 
 _PROBED_IMAGES = 256
 
 
 class Evaluation:
-    """`items` are the images behind the headline accuracy, and `evaluated_on` names them."""
+    """`images` are all that may be scored, `items` those behind the headline accuracy, and `evaluated_on` their name."""
 
-    def __init__(
-        self, dataset: Dataset, score: Callable[[Sequence[Item]], Scores], test_split: str, evaluated_on: str = ""
-    ) -> None:
-        self._dataset, self._score = dataset.unseen_at_the_start(), score
-        self.items, usual_name = reported_images(self._dataset, test_split)
-        self.evaluated_on = evaluated_on or usual_name
+    def __init__(self, dataset: Dataset, score: Callable[[Sequence[Item]], Scores], test_split: str) -> None:
+        self._dataset, self._score = dataset, score
+        self.images = scorable(dataset, test_split)
+        self.items, self.evaluated_on = self.images.reported, self.images.name
 
     @classmethod
-    def of_pixels(
-        cls, classifier: Classifier, pixels: DatasetPixels, test_split: str, batch_size: int, evaluated_on: str = ""
-    ) -> "Evaluation":
+    def of_pixels(cls, classifier: Classifier, pixels: DatasetPixels, test_split: str, batch_size: int) -> "Evaluation":
         def from_their_store(items: Sequence[Item]) -> Scores:
             return score(
                 classifier, pixels.evaluation if items[0] in pixels.evaluation else pixels.train, items, batch_size
             )
 
-        return cls(pixels.dataset, from_their_store, test_split, evaluated_on)
+        return cls(pixels.dataset, from_their_store, test_split)
 
     @cached_property
     def scores(self) -> Scores:
@@ -46,11 +41,11 @@ class Evaluation:
 
     @cached_property
     def held_out_scores(self) -> Scores:
-        if not self._dataset.val:
+        if not self.images.val:
             raise SemAlignError("There are no held-out source images to evaluate on. Raise DATASET.VAL_PERCENT.")
-        if self.items is self._dataset.val:
+        if self.items is self.images.val:
             return self.scores
-        return self._score(self._dataset.val)
+        return self._score(self.images.val)
 
     def announced_scores(self) -> Scores:
         """The scores, once the log has said what they are of and what they hide."""
@@ -59,26 +54,25 @@ class Evaluation:
         return self.scores
 
     def figures(self) -> dict[str, Any]:
-        """A training run's, under their keys in its result. It may have nothing to be scored on."""
+        """The fields of a result that the scores give. A run may have nothing to be scored on."""
         logger.info(f"Evaluate on {self.evaluated_on}")
         names = self._dataset.class_names
         figures: dict[str, Any] = {
             "accuracy": self.scores.accuracy if self.items else None,
             "balanced_accuracy": self.scores.balanced_accuracy if self.items else None,
-            "evaluated_on": self.evaluated_on,
-            "val_accuracy": self.held_out_scores.accuracy if self._dataset.val else None,
+            "val_accuracy": self.held_out_scores.accuracy if self.images.val else None,
             "val_accuracy_by_source": self._held_out_by_source(),
-            "val_labels": len(self._dataset.val),
+            "val_labels": len(self.images.val),
             "per_class_accuracy": self.scores.per_class(names) if self.items else {},
         }
-        figures |= self._caveats() if self.items else {"unscored_classes": names, "scored_copies": 0}
+        figures |= self._caveats() if self.items else {"unscored_classes": names, "scored_copies": 0, "predicts_only": None}
         if len({item.label for item in self.items}) < 2:  # too little to show a model that has one answer
             probed = _some_of_each(self._dataset.split.labeled)
             figures["predicts_only"] = _only_prediction(self._score(probed), names) if probed else None
         return figures
 
     def _held_out_by_source(self) -> dict[str, float]:
-        domains = [item.domain for item in self._dataset.val]
+        domains = [item.domain for item in self.images.val]
         return self.held_out_scores.by_group(domains, self._dataset.sources) if domains else {}
 
     def _caveats(self) -> dict[str, Any]:
@@ -87,8 +81,7 @@ class Evaluation:
         names, present = dataset.class_names, set(self.scores.labels.tolist())
         if unscored := [name for label, name in enumerate(names) if label not in present]:
             logger.warning(f"The score has no image of class {some(unscored, 20)}.")
-        trained = pictures_in(dataset.train, dataset.digests)
-        if copies := sum(dataset.digests[item.path] in trained for item in items):
+        if copies := len(kept_copies(items, dataset)):
             say = logger.info if dataset.is_benchmark else logger.warning
             share = f"{copies:,} of the {len(items):,} scored images"
             say(f"{share} are copies of training images, which this protocol keeps.")

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 import torch
-from yacs.config import CfgNode
+from semalign.config.config import Config
 
 from semalign.data.dataset import Dataset
 from semalign.engine.runtime import device_name
@@ -14,7 +14,7 @@ _FEW_STEPS = 100
 
 
 def introduce(
-    cfg: CfgNode,
+    cfg: Config,
     dataset: Dataset,
     title: str,
     engine: str,

@@ -80,10 +80,8 @@ class Loop:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "step" not in state:  # such a checkpoint is of an epoch's end, and lacks what `before_epoch` sets
-            method = self.method.state_dict() | state["method"]
-            state = state | {"step": len(state["step_seconds"]), "method": method, "epoch_so_far": None}
-        self.method.load_state_dict(state["method"])
+        unstored = self.method.state_dict() if state.get("lacks_epoch_state") else {}  # `before_epoch` sets it again
+        self.method.load_state_dict(unstored | state["method"])
         self.optimizers.load_state_dict(state["optimizers"])
         self.step, self.history, self.step_seconds = state["step"], state["history"], state["step_seconds"]
         self.meter = EpochMeter(state["epoch_so_far"])

@@ -1,6 +1,6 @@
 """From a run's config to the parts of its loop, none of which reads a config."""
 
-from yacs.config import CfgNode
+from semalign.config.config import Config
 
 from semalign.augment.views import View
 from semalign.data.dataset import Dataset
@@ -16,16 +16,16 @@ from semalign.log import logger
 from semalign.methods import Method, RunSize, find_method
 
 
-def method_of(cfg: CfgNode, class_names: list[str]) -> Method:
+def method_of(cfg: Config, class_names: list[str]) -> Method:
     seed_globals(cfg.SEED)
-    method = find_method(cfg.TRAINER.NAME)(backbone_of(cfg), class_names, cfg)
+    method = find_method(cfg.TRAINER.NAME)(backbone_of(cfg), class_names, cfg.node)
     if cfg.MODEL.INIT_WEIGHTS:
         taken = stored_classifier(cfg.MODEL.INIT_WEIGHTS).pass_on_classes(method.head, class_names)
         logger.info(f"The head starts from the earlier one's for {taken} of {len(class_names)} classes.")
     return method
 
 
-def loop_of(cfg: CfgNode, method: Method, dataset: Dataset, store: ImageStore) -> Loop:
+def loop_of(cfg: Config, method: Method, dataset: Dataset, store: ImageStore) -> Loop:
     """`cfg` has no `auto` left."""
     batches = Batches(dataset, store, method, _recipe_of(cfg, method))
     epoch_steps = cfg.TRAIN.EPOCH_STEPS or batches.pass_steps(cfg.TRAIN.COUNT_ITER)
@@ -39,7 +39,7 @@ def loop_of(cfg: CfgNode, method: Method, dataset: Dataset, store: ImageStore) -
     return Loop(method, optimizers, batches, timeline, cfg.SEED)
 
 
-def _recipe_of(cfg: CfgNode, method: Method) -> BatchRecipe:
+def _recipe_of(cfg: Config, method: Method) -> BatchRecipe:
     labeled, unlabeled = cfg.DATALOADER.TRAIN_X, cfg.DATALOADER.TRAIN_U
     return BatchRecipe(
         seed=cfg.SEED,

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from semalign.data.cache import Findings
 from semalign.data.dataset import Dataset
+from semalign.data.leakage import scorable
 from semalign.data.preprocessing import Preprocessing
 from semalign.data.store import ImageStore, Storage
 from semalign.errors import SemAlignError, some
@@ -11,7 +12,9 @@ from semalign.log import logger
 
 
 class DatasetPixels:
-    """The stores of training and of evaluation images. The target is only ever in the second."""
+    """The stores of training and of evaluation images. The target is only ever in the second, and that
+    holds only what may be scored.
+    """
 
     def __init__(
         self,
@@ -22,9 +25,9 @@ class DatasetPixels:
         skip_unreadable: bool,
         for_training: bool = True,
     ) -> None:
-        whole = replace(preprocessing, fit="whole")
+        whole, scored = replace(preprocessing, fit="whole"), scorable(dataset)
         self.train = ImageStore(dataset, dataset.train if for_training else [], whole, storage)
-        self.evaluation = ImageStore(dataset, dataset.val + dataset.test, preprocessing, storage)
+        self.evaluation = ImageStore(dataset, scored.val + scored.test, preprocessing, storage)
         findings = self.train.findings | self.evaluation.findings
         self.dataset = readable_part(dataset, findings, skip_unreadable=skip_unreadable)
         self.far_outside = sorted(findings.far_outside)

@@ -14,6 +14,7 @@ def scorecard(classifier: Classifier, evaluation: Evaluation) -> dict[str, Any]:
     counts = scores.labels.bincount(minlength=len(names)).tolist()
     card = {
         "evaluated_on": evaluation.evaluated_on,
+        "overlap_unknown": evaluation.images.overlap_unknown,
         "total": len(scores.labels),
         "accuracy": scores.accuracy,
         "interval": scores.interval,

@@ -5,23 +5,25 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
-from yacs.config import CfgNode
 
+from semalign.config.config import Config
 from semalign.config.layers import refuse_unheeded
-from semalign.config.tree import Settings, flatten, frozen
+from semalign.config.tree import Settings
 from semalign.data.cache import training_range
 from semalign.data.dataset import Dataset
+from semalign.data.leakage import scored_on
 from semalign.data.preprocessing import Preprocessing
 from semalign.data.request import DataRequest
 from semalign.data.store import Storage
 from semalign.devices import choose_device
 from semalign.engine import runtime
+from semalign.engine.ancestry import with_inherited
 from semalign.engine.backbones import first_weights
-from semalign.engine.choices import decided, own_choices
-from semalign.engine.configure import setup_of
+from semalign.engine.choices import own_choices, with_workable_sampler
 from semalign.engine.departures import departures
 from semalign.engine.evaluation import Evaluation
 from semalign.engine.introduction import introduce
@@ -32,52 +34,50 @@ from semalign.engine.progress import Progress
 from semalign.engine.scores import Scores
 from semalign.engine.signals import stops_held_back
 from semalign.errors import SemAlignError
-from semalign.files import FORMATS, write_json
+from semalign.files import write_json
 from semalign.fingerprints import name_with_fingerprint
 from semalign.inference.checkpoint import position_of, read_checkpoint, write_checkpoint
 from semalign.log import logger, transcript
 from semalign.methods.lookup import title_of
 from semalign.models.classifier import Classifier
 from semalign.models.winograd import use_winograd
-from semalign.runs.ancestry import with_inherited
-from semalign.runs.earlier_run import EarlierRun
-from semalign.runs.folder import RunFolder, read_result
-from semalign.runs.identity import resolved
-from semalign.runs.recording import record_run
-from semalign.runs.result import describe_images, describe_task, versions
-from semalign.runs.scored_images import scored_on
+from semalign.runs import migration, resuming
+from semalign.runs.identity import method_files, with_precision_decided
+from semalign.runs.recording import record_run, write_record
+from semalign.runs.result import Result, describe_images, describe_task
+from semalign.runs.run import EXPORTS, FIGURES, RECORD, RESULT, Run
 
 _FIGURES = ("accuracy", "val_accuracy", "per_class_accuracy")
 
 
-def check_settings(cfg: CfgNode) -> None:
+def check_settings(cfg: Config) -> None:
     """The checks that need no images. A run that has been begun keeps the settings that it was begun with."""
-    earlier = EarlierRun.behind(cfg.OUTPUT_DIR, cfg.RESUME)
-    if earlier is None:
-        refuse_unheeded(flatten(cfg))
-    elif earlier.folder.config.exists():
-        earlier.check_settings(setup_of(cfg))
+    if earlier := Run.first_of(cfg.OUTPUT_DIR, cfg.RESUME, given=[cfg.values]):
+        resuming.check_settings(earlier, cfg)
+    else:
+        refuse_unheeded(cfg)
 
 
 class Training:
     """Building one makes every check that can be made, and writes nothing into the run folder."""
 
-    def __init__(self, cfg: CfgNode, dataset: Dataset, engine: str, device: torch.device | None = None) -> None:
+    def __init__(self, cfg: Config, dataset: Dataset, engine: str, device: torch.device | None = None) -> None:
         self.engine = engine
-        self.folder = RunFolder(cfg.OUTPUT_DIR)
-        self.earlier = EarlierRun.behind(cfg.OUTPUT_DIR, cfg.RESUME)
+        self.run = Run(cfg.OUTPUT_DIR, [cfg.values])
+        self.run.refuse_strays()
+        self.earlier = Run.first_of(cfg.OUTPUT_DIR, cfg.RESUME, given=[cfg.values])
         if self.earlier:
-            dataset = self.earlier.find_images(dataset, DataRequest.from_config(cfg))
+            dataset = resuming.find_images(self.earlier, dataset, DataRequest.from_config(cfg))
         if cfg.MODEL.INIT_WEIGHTS:
-            dataset = with_inherited(dataset, cfg.MODEL.INIT_WEIGHTS, cfg.DATASET.ROOT)
-        self._scored_on = scored_on(dataset, cfg.TEST.SPLIT)
+            dataset = with_inherited(dataset, cfg.MODEL.INIT_WEIGHTS, DataRequest.from_config(cfg))
+        self._scored_on = scored_on(dataset, cfg.TEST.SPLIT)  # before decoding, as a sweep works it out
         self.device = device or choose_device(cfg.USE_CUDA)
-        cfg = frozen(resolved(flatten(cfg)))
+        cfg = with_precision_decided(cfg)
         runtime.check_precision(self.device, cfg.TRAIN.PRECISION)
 
         self.method = method_of(cfg, dataset.class_names)
         self.title = title_of(self.method, cfg.TRAINER.NAME)
-        self.method_files = setup_of(cfg).method_files()  # now, for a file may be edited while the run goes on
+        self.method_files = method_files(cfg)  # now, for a file may be edited while the run goes on
         if not self.earlier:
             self.method.check_start()
         self.method.to(self.device).backbone.accelerate(cfg.TRAIN.PRECISION, cfg.TRAIN.COMPILE)
@@ -91,28 +91,30 @@ class Training:
         self._offsets: torch.Tensor | None = None
         introduce(self.cfg, self.dataset, self.title, engine, self.device, self.loop.timeline.steps, self.departures)
 
-    def _read_images(self, cfg: CfgNode, dataset: Dataset) -> None:
+    def _read_images(self, cfg: Config, dataset: Dataset) -> None:
         """Decode them, and decide the settings that follow from them."""
         choices: Settings = {"INPUT.VALUE_RANGE": training_range(dataset, use_cache=bool(cfg.DATASET.CACHE))}
-        cfg = decided(cfg, choices | ({"DATASET.LAYOUT": dataset.layout} if dataset.layout else {}))
-        preprocessing = Preprocessing(cfg.INPUT.SIZE, cfg.INPUT.FIT, cfg.INPUT.VALUE_RANGE)
+        cfg = cfg.with_choices(choices | ({"DATASET.LAYOUT": dataset.layout} if dataset.layout else {}))
+        images, needs_domains = cfg.INPUT, self.method.needs_domains
+        preprocessing = Preprocessing(images.SIZE, images.FIT, images.VALUE_RANGE, images.INTERPOLATION)
         storage = Storage(self.device, cfg.DATASET.CACHE, cfg.DATALOADER.NUM_WORKERS)
         self.pixels = DatasetPixels(dataset, preprocessing, storage, skip_unreadable=cfg.DATASET.SKIP_UNREADABLE)
         self.pixels.train.keep_on_gpu()
         self.dataset = self.pixels.dataset
-        own = own_choices(self.dataset, cfg.DATALOADER.TRAIN_X.BATCH_SIZE)
-        self.cfg = decided(cfg, own)
-        self.setup = setup_of(self.cfg)
-        choices |= own if cfg.DATASET.PROTOCOL == "own" else {}
-        if self.earlier:  # in its own format's terms, so that it shares a table with the runs beside it
-            self.departures = departures(self.setup, choices | self.earlier.implied, self.earlier.fingerprint_bytes)
-        else:
-            self.departures = departures(self.setup, choices)
+        if not self.earlier:
+            cfg = with_workable_sampler(cfg, self.dataset, self.title, needs_domains=needs_domains)
+        own = own_choices(self.dataset, cfg.DATALOADER.TRAIN_X.BATCH_SIZE, needs_domains=needs_domains)
+        self.cfg = cfg.with_choices(own)
+        self.departures = departures(self.cfg, choices | (own if cfg.DATASET.PROTOCOL == "own" else {}))
+        if self.earlier:
+            self.departures = migration.departures_as_begun(self.departures, self.earlier.record)
 
     @property
     def classifier(self) -> Classifier:
         images, tested, names = self.cfg.INPUT, self.method.tested_model(), self.dataset.class_names
-        model = Classifier(tested.backbone, tested.head.readout(), names, images.FIT, images.VALUE_RANGE)
+        model = Classifier(
+            tested.backbone, tested.head.readout(), names, images.FIT, images.VALUE_RANGE, None, images.INTERPOLATION
+        )
         if self.cfg.DATALOADER.TRAIN_X.BALANCED and self.loop.is_finished:
             if self._offsets is None:
                 labeled, batch_size = self.dataset.split.labeled, self.cfg.DATALOADER.TEST.BATCH_SIZE
@@ -131,21 +133,26 @@ class Training:
     def opened(self, *, write_log: bool = True) -> Iterator[None]:
         """Take the run folder, and carry on from its checkpoint if it has one."""
         checkpoint = self._read_other_checkpoint()
-        with transcript() as log, self.folder.locked(), ExitStack() as stack:
-            record_run(self.folder, self.setup, self.dataset)
+        with transcript() as log, self.run.locked(), ExitStack() as stack:
+            if self.run.is_begun:  # perhaps by another process, since the first check
+                resuming.check_same_run(self.run, self.cfg, self.dataset)
+            with self.run.replacing() as staging:
+                record_run(self.run, staging, self.cfg, self.dataset, self.run if self.run.is_begun else self.earlier)
             if write_log:
-                stack.enter_context(log.appending_to(self.folder.log))
-            if self.folder.checkpoint().exists():
-                self._resume(read_checkpoint(self.folder.path))
+                stack.enter_context(log.appending_to(self.run.log))
+            if self.run.checkpoint().exists():
+                self._resume(read_checkpoint(self.run.path))
             elif checkpoint:
                 self._resume(checkpoint)
                 self.save()
-            self._progress = Progress(self.folder.path, self.loop.timeline, self.loop.step)
+            self._progress = Progress(self.run.path, self.loop.timeline, self.loop.step)
             stack.callback(self._progress.close)
             yield
 
     def run_epoch(self) -> None:
         """What is left of the epoch under way. It ends with a checkpoint."""
+        if self.earlier and not self._has_trained:  # they are of a model that is about to change, or has gone
+            self.run.set_aside([RESULT, *EXPORTS, *FIGURES])
         self._has_trained = True
         finished = len(self.loop.history)
         while len(self.loop.history) == finished:  # more than once if a signal's handler lets the run go on
@@ -178,69 +185,73 @@ class Training:
         are_finite = [tensor.isfinite().all() for tensor in classifier.state_dict().values()]
         self._require_finite(bool(torch.stack(are_finite).all()), "model")
         is_kept = every > 0 and state["epoch"] % every == 0 and not state["epoch_so_far"]
-        kept = [self.folder.checkpoint(state["epoch"])] if is_kept else []
-        write_checkpoint([*kept, self.folder.checkpoint()], classifier, state)
+        kept = [self.run.checkpoint(state["epoch"])] if is_kept else []
+        write_checkpoint([*kept, self.run.checkpoint()], classifier, state)
 
     def finish(self, show: Callable[[Scores], object]) -> None:
         """Evaluate the last model, have the host show its scores, and write the result, unless that still stands."""
-        has_result = self.folder.result.exists() and not self._has_trained  # else it is of a model that has gone
-        before = read_result(self.folder.result) if has_result else {}
-        was_scored_on = self.folder.scored_on() if has_result else None
-        if was_scored_on == self._scored_on:
-            _say_complete(before)
+        before, was_scored_on = self.run.result, self.run.scored_on
+        if before and was_scored_on == self._scored_on:
+            self._keep(before)
             return
         logger.info(
             "The images to score have changed, so the result is computed again." if was_scored_on else "Finish training"
         )
+        if self._has_trained:  # another command has made them of a checkpoint on the way
+            self.run.set_aside([*EXPORTS, *FIGURES], made_after=self.run.file(RECORD))
         if self.cfg.TEST.NO_TEST:
             return
         evaluation = self.evaluation
         figures = evaluation.figures()
-        if before and not was_scored_on and all(before[key] == figures[key] for key in _FIGURES):
-            write_json(self.folder.confirmation, self._scored_on)
-            _say_complete(before)
+        if before and not was_scored_on and all(getattr(before, key) == figures[key] for key in _FIGURES):
+            write_record(self.run.path, replace(self.run.record, scored_on=self._scored_on))
+            self._keep(before)
             return
         if evaluation.items:
             show(evaluation.scores)
         self._progress.plot("test", {key: figures[key] for key in ("accuracy", "val_accuracy")})
-        is_format_1 = self.earlier is not None and self.earlier.is_format_1
-        images = describe_images(self.dataset.unseen_at_the_start(), self.pixels.far_outside, is_format_1=is_format_1)
-        result = (before or self._describe()) | images | figures | {"scored_on": self._scored_on}
-        result["history"] = result.pop("history")  # the long part goes last
-        write_json(self.folder.result, result)
+        scores = describe_images(self.cfg, self.dataset, self.pixels.far_outside) | figures
+        scores["scored_on"] = self._scored_on
+        if before:
+            self.run.set_aside(FIGURES)
+        result = replace(before, **scores, label=self.cfg.LABEL or before.label) if before else self._result(scores)
+        write_json(self.run.file(RESULT), result.as_json())
 
-    def _describe(self) -> dict[str, Any]:
-        """The part of a result that scoring again leaves as it is."""
-        cfg, weights = self.cfg, first_weights(self.cfg)
-        described = {
-            "format": FORMATS["result"],
-            "trainer": type(self.method).__name__,
-            "label": cfg.LABEL or self.title,
-            "engine": self.engine,
-            **describe_task(DataRequest.from_config(cfg), self.dataset),
-            "seed": cfg.SEED,
-            "steps": self.loop.step,
-            "seconds_per_step": statistics.median(self.loop.step_seconds),
-            "backbone": self.method.backbone.spec.name,
-            "weights": name_with_fingerprint(weights) if weights else "random",
-            "method_files": self.method_files,
-            "precision": cfg.TRAIN.PRECISION,
-            "compiled": cfg.TRAIN.COMPILE,
-            "departures": self.departures,
-            "device": runtime.device_name(self.device),
-            "versions": versions(),
-            "history": self.loop.history,
-        }
-        entries = {"text_encoder": None} | self.method.result_entries()  # every result has that key
-        return described | {key: value for key, value in entries.items() if key not in described}
+    def _keep(self, result: Result) -> None:
+        """The result stands. Only its row in tables can change."""
+        if self.cfg.LABEL not in ("", result.label):
+            write_json(self.run.file(RESULT), (self.run.result_json or {}) | {"label": self.cfg.LABEL})
+        logger.info("This run is already complete.")
+        if result.accuracy is not None:
+            logger.info(f"* accuracy: {result.accuracy:.1f}%")
+
+    def _result(self, scores: dict[str, Any]) -> Result:
+        cfg, weights, entries = self.cfg, first_weights(self.cfg), dict(self.method.result_entries())
+        return Result(
+            label=cfg.LABEL or self.title,
+            engine=self.engine,
+            **describe_task(cfg, self.dataset),
+            **scores,
+            backbone=self.method.backbone.spec.name,
+            weights=name_with_fingerprint(weights) if weights else "random",
+            text_encoder=entries.pop("text_encoder", None),
+            method_files=self.method_files,
+            precision=cfg.TRAIN.PRECISION,
+            compiled=cfg.TRAIN.COMPILE,
+            departures=self.departures,
+            device=runtime.device_name(self.device),
+            steps=self.loop.step,
+            seconds_per_step=statistics.median(self.loop.step_seconds),
+            extras=entries,
+            history=self.loop.history,
+        )
 
     def _read_other_checkpoint(self) -> dict[str, Any] | None:
-        if not self.cfg.RESUME or RunFolder(self.cfg.RESUME).path.resolve() == self.folder.path.resolve():
+        other = Run(self.cfg.RESUME, [self.cfg.values])
+        if not self.cfg.RESUME or other.path.resolve() == self.run.path.resolve():
             return None
-        other = EarlierRun(self.cfg.RESUME)
-        other.check_settings(self.setup)
-        other.check_digest(self.dataset)
-        return read_checkpoint(other.folder.path)
+        resuming.check_same_run(other, self.cfg, self.dataset)
+        return read_checkpoint(other.path)
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         self.loop.load_state_dict(checkpoint)
@@ -252,9 +263,3 @@ class Training:
                 f"The {what} is no longer finite, so the run has failed; any checkpoint is from before that.\n"
                 "Lower OPTIM.LR, or use TRAIN.PRECISION fp32, in a new --output-dir."
             )
-
-
-def _say_complete(result: dict[str, Any]) -> None:
-    logger.info("This run is already complete.")
-    if result["accuracy"] is not None:
-        logger.info(f"* accuracy: {result['accuracy']:.1f}%")

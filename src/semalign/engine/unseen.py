@@ -1,129 +1,127 @@
-"""The images that a stored model may be scored on: those that it has not trained on, known by content."""
+"""The images that a stored model is to be scored on: those of its own run, or any others of its classes."""
 
 import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from yacs.config import CfgNode
-
-from semalign.config.keys import SHARED_OPTIONS
-from semalign.config.tree import Settings, flatten, frozen
+from semalign.config.config import Config
+from semalign.data import leakage
 from semalign.data.contents import Contents, read_contents
-from semalign.data.copies import one_label_each, report_copies, set_apart
-from semalign.data.dataset import Copies, Dataset, Split, with_labels
-from semalign.data.folder import as_items
+from semalign.data.dataset import Copies, Dataset, SeenImages, Split, with_labels
+from semalign.data.folder import as_items, identities_of
+from semalign.data.given_labels import Relabeling
 from semalign.data.listing import report_passed_over
 from semalign.data.names import FOLDER, Entry, clean_name, part_mentioned
 from semalign.data.readers import Reader
 from semalign.data.request import DataRequest
 from semalign.errors import SemAlignError, some, unknown
 from semalign.log import only_from
-from semalign.runs import format1
-from semalign.runs.earlier_run import EarlierRun
-from semalign.runs.scored_images import reported_images
+from semalign.runs.migration import FORMAT_1_SUFFIXES
+from semalign.runs.resuming import find_images
+from semalign.runs.run import Run
+from semalign.runs.seen import seen_by
 
 _DOMAINS = ("DATASET.SOURCE_DOMAINS", "DATASET.TARGET_DOMAINS")
-_READING = ("DATASET.TABLE", "DATASET.COLUMNS", "DATASET.LAYOUT")
+_NO_SPLIT = Split([], [], "found")
 
 
-def unseen_images(
-    run: EarlierRun, cfg: CfgNode, given: Settings, class_names: list[str], read: Reader
-) -> tuple[Dataset, str]:
-    """A dataset with the model's classes, and the name of its reported images. `cfg` is the run's, under `given`."""
-    request, test_split = DataRequest.from_config(cfg), cfg.TEST.SPLIT
-    is_same_task = run.identity["DATASET.NAME"] == request.name and all(
-        set(given[key]) == set(run.identity[key]) for key in _DOMAINS if given.get(key)
+def images_of_run(run: Run, cfg: Config, class_names: list[str], read: Reader) -> Dataset:
+    """A dataset with the model's classes, which knows what the model has learnt from."""
+    request, identity = DataRequest.from_config(cfg), run.record.identity
+    is_same_task = identity["DATASET.NAME"] == request.name and all(
+        set(_given(cfg, key)) == set(identity[key]) for key in _DOMAINS if _given(cfg, key)
     )
     if is_same_task:
         with suppress(SemAlignError), only_from(logging.ERROR):
-            dataset = run.find_images(read(cfg), request)
-            return dataset, reported_images(dataset.unseen_at_the_start(), test_split)[1]
+            return find_images(run, read(cfg), request)
 
     if request.name == FOLDER:
-        contents = _read_as_stored_or_afresh(run, request, given, class_names)
-        sources, targets = (run.identity[key] for key in _DOMAINS)
-        dataset, name = labeled_folder(contents, class_names, given, test_split, sources, targets)
+        is_elsewhere = Path(request.root).expanduser().resolve() != run.stored_root.resolve()
+        contents = _read_as_stored_or_afresh(cfg, class_names, is_elsewhere)
+        dataset = labeled_folder(contents, cfg, class_names, *(identity[key] for key in _DOMAINS), not is_elsewhere)
     else:
-        dataset = read(frozen(flatten(cfg) | {_DOMAINS[0]: given.get(_DOMAINS[0], ())}))
-        name = reported_images(dataset, test_split)[1]
+        dataset = replace(read(cfg.with_values({_DOMAINS[0]: _given(cfg, _DOMAINS[0])})), split=_NO_SPLIT)
         if dataset.class_names != class_names:
             raise SemAlignError(
                 f"The model knows {some(class_names)}, but the dataset has {some(dataset.class_names)}."
             )
-        if dataset.is_benchmark and is_same_task and test_split == "test":
-            return dataset, name  # its own target, with the duplicates that the protocol has
-    return _without_trained(run, dataset, name, request.root, test_split)
+        if dataset.is_benchmark and is_same_task and cfg["TEST.SPLIT"] == "test":
+            return dataset  # its own target, with the duplicates that the protocol has
+    return without_seen(dataset, seen_by(run, dataset, request), cfg)
 
 
-def _without_trained(run: EarlierRun, dataset: Dataset, name: str, root: str, test_split: str) -> tuple[Dataset, str]:
-    trained, unknowable = run.trained_pictures(dataset, root)
-    before = reported_images(dataset, test_split)[0]
-    unseen, seen = set_apart(before, trained, dataset.digests)
-    if seen and not unseen:
+def without_seen(dataset: Dataset, seen: SeenImages, cfg: Config) -> Dataset:
+    """Refused if that leaves nothing to score."""
+    name = leakage.scorable(dataset, cfg["TEST.SPLIT"]).name
+    dataset = leakage.with_seen(dataset, seen, DataRequest.from_config(cfg))
+    images = leakage.scorable(dataset, cfg["TEST.SPLIT"])
+    if images.not_scored and not images.reported:
+        groups = ", or on others of their groups" if dataset.identities.groups else ""
         raise SemAlignError(
-            f"The model has trained on all {len(seen):,} images of {name}, so none of them is unseen.\n"
-            "Name other images with --root or --target-domains; `semalign predict` labels any."
+            f"The model has trained on all {len(images.not_scored):,} images of {name}{groups}, so none of them is "
+            "unseen.\nName other images with --root or --target-domains; `semalign predict` labels any."
         )
-    if seen:
-        name += f", less {len(seen):,} that the model trained on"
-    if unknowable:
-        name += f", which may include training images: {unknowable:,} of those are no longer where they were"
-    val, test = (set_apart(part, trained, dataset.digests)[0] for part in (dataset.val, dataset.test))
-    return replace(dataset, val=val, test=test, copies=replace(dataset.copies, trained_on=seen)), name
+    return dataset
 
 
 def labeled_folder(
-    contents: Contents, class_names: list[str], given: Settings, test_split: str, sources: list[str], targets: list[str]
-) -> tuple[Dataset, str]:
+    contents: Contents, cfg: Config, class_names: list[str], sources: list[str], targets: list[str], rereads: bool
+) -> Dataset:
     """Any folder or table whose classes the model knows. It need not have them all, nor anything to train on.
 
-    `sources` and `targets` are those that the model had.
+    `sources` and `targets` are those that the model had. `rereads` is as for `Relabeling`.
     """
-    entries, name = _choose(contents, targets, test_split, given)
+    request = DataRequest.from_config(cfg)
+    identities = identities_of(contents, request)
+    relabeled = Relabeling(contents, identities, request, class_names, rereads=rereads).entries
+    entries, name = _choose(replace(contents, entries=relabeled), targets, cfg)
     _refuse_other_classes(entries, class_names, contents.root)
     report_passed_over(contents.root, contents.passed_over)
-    items, disputed = one_label_each(as_items(entries, class_names), contents.digests)
-    report_copies(Copies(two_labels=disputed), contents.digests)
-    labeled = with_labels(items)
-    if not labeled:
+    (items,), disputed = leakage.one_label_each([as_items(entries, class_names)], identities)
+    if not (labeled := with_labels(items)):
         raise SemAlignError(f"There is no labeled image to score in {name}. `semalign predict` needs no labels.")
     scored_domains = sorted({item.domain for item in labeled} - set(sources))
-    val, test = (labeled, []) if test_split == "val" else ([], labeled)
-    no_split = Split([], [], "found")
-    return Dataset(contents.root, class_names, sources, scored_domains, no_split, val, test, contents.digests), name
+    val, test = (labeled, []) if cfg["TEST.SPLIT"] == "val" else ([], labeled)
+    dataset = Dataset(contents.root, class_names, sources, scored_domains, _NO_SPLIT, val, test, contents.digests)
+    dataset = replace(dataset, identities=identities, copies=Copies(two_labels=disputed), scored_name=name)
+    leakage.report_copies(dataset)
+    return dataset
 
 
-def _read_as_stored_or_afresh(
-    run: EarlierRun, request: DataRequest, given: Settings, class_names: list[str]
-) -> Contents:
-    """Under another root, the run's table or layout holds only if it fits."""
-    if request.suffixes == format1.SUFFIXES:
-        request = replace(request, suffixes=())
-    is_elsewhere = Path(request.root).expanduser().resolve() != Path(run.settings()["DATASET.ROOT"]).resolve()
-    if not (is_elsewhere or given.keys() & _READING):
+def _given(cfg: Config, key: str) -> tuple[str, ...]:
+    return cfg[key] if cfg.is_given(key) else ()
+
+
+def _read_as_stored_or_afresh(cfg: Config, class_names: list[str], is_elsewhere: bool) -> Contents:
+    """Under another root, or with another table, the way in which the run read its own holds only if it fits."""
+    if cfg["DATASET.SUFFIXES"] == FORMAT_1_SUFFIXES:
+        cfg = cfg.with_values({"DATASET.SUFFIXES": ()})
+    reading = {key: cfg.options[key] for key in ("DATASET.TABLE", "DATASET.COLUMNS", "DATASET.GROUP", "DATASET.LAYOUT")}
+    request = DataRequest.from_config(cfg.with_values({"DATASET.UNLISTED": "ignore"}))  # they have no label to score
+    if not (is_elsewhere or any(map(cfg.is_given, reading))):
         return read_contents(request)
     with suppress(SemAlignError):
         contents = read_contents(request)
         _refuse_other_classes(contents.entries, class_names, contents.root)
         if all(contents.digests.values()) or not request.table:
             return contents
-    table, columns, layout = (given.get(key, SHARED_OPTIONS[key].default) for key in _READING)
-    return read_contents(replace(request, table=table, columns=columns, layout=layout))
+    afresh = {key: option.default for key, option in reading.items() if not cfg.is_given(key)}
+    return read_contents(DataRequest.from_config(cfg.with_values(afresh | {"DATASET.UNLISTED": "ignore"})))
 
 
-def _choose(contents: Contents, usual_targets: list[str], test_split: str, given: Settings) -> tuple[list[Entry], str]:
+def _choose(contents: Contents, usual_targets: list[str], cfg: Config) -> tuple[list[Entry], str]:
     """The domains that were asked for; else the run's target, or a test part, if the folder has one; else all."""
     entries, domains = contents.entries, contents.domains
     has_parts = any(entry.part == "test" for entry in entries)
-    sources, targets = ([clean_name(name) for name in given.get(key, ())] for key in _DOMAINS)
+    sources, targets = ([clean_name(name) for name in _given(cfg, key)] for key in _DOMAINS)
     targets = [name for name in targets if name in domains or not (has_parts and part_mentioned(name) == "test")]
     for name in targets or sources:
         if name not in domains:
             raise unknown("domain", name, domains)
     if not (targets or sources) and set(usual_targets) <= set(domains):
         targets = usual_targets
-    if test_split == "val":
+    if cfg["TEST.SPLIT"] == "val":
         sources, targets = sources or [name for name in domains if name not in targets], []
     if named := targets or sources:
         return [entry for entry in entries if entry.domain in named], ", ".join(named)

@@ -90,7 +90,7 @@ def _facts(run: StoredRun) -> Iterator[tuple[str, str]]:
     yield "Backbone", f"{cfg.MODEL.BACKBONE.NAME} at {' × '.join(map(str, cfg.INPUT.SIZE))} px"
     if result.get("text_encoder"):
         yield "Text encoder", result["text_encoder"]
-    if dataset.val and dataset.test:
+    if run.evaluation.images.val and run.evaluation.images.test:
         yield "Held-out source images", f"{run.evaluation.held_out_scores.accuracy:.1f}% right"
 
 

@@ -10,16 +10,14 @@ from typing import NamedTuple
 from semalign import escaping
 from semalign.data.dataset import NO_LABEL
 from semalign.data.images import shown_image
-from semalign.data.label_table import filled_labels
-from semalign.data.more_labels import is_for_review
 from semalign.errors import SemAlignError
 from semalign.figures import markup
 from semalign.files import write_text
+from semalign.fingerprints import fingerprint
 from semalign.fitting import audit
 from semalign.fitting.stored_fit import StoredFit
 from semalign.fitting.suggestions import most_worth_labeling
 from semalign.log import logger
-from semalign.runs.folder import read_result
 
 _MOST_SHOWN = 500  # in a section of a page
 _WRONG, _COPY, _OUTLIER = "wrong label", "copy", "outlier"
@@ -50,7 +48,7 @@ def write_suggestions(fit: StoredFit, count: int, table: Path | None) -> None:
     rows = [_row(fit, row) for row in chosen.tolist()]
     explanation = "<p>Typical images among those that the model is least sure of, each with its guess.</p>"
     sections = [explanation, _cards(fit, list(enumerate(rows, start=1)))]
-    table = _place_for(table, fit.folder.path / "suggestions.csv")
+    table = _place_for(table, fit.run.path / "suggestions.csv")
     _write(fit, table, rows, Row._fields[:5], "Images to label", f"{len(rows):,} images", sections)
 
 
@@ -63,7 +61,7 @@ def write_audit(fit: StoredFit, table: Path | None) -> None:
     rows += [_row(fit, row)._replace(problem=_COPY, same_as=fit.items[twin].path) for row, twin in audit.copies(fit)]
     rows += [_row(fit, row)._replace(problem=_OUTLIER) for row in audit.outliers(fit)]
     sections = []
-    if fit.folder.result.exists() and read_result(fit.folder.result)["features_failed"]:
+    if fit.run.result and fit.run.result.extras["features_failed"]:
         logger.warning(_ON_FAILED_FEATURES)
         sections.append(f"<p><b>{_ON_FAILED_FEATURES}</b></p>")
     for problem, (title, explanation) in _SECTIONS.items():
@@ -71,7 +69,7 @@ def write_audit(fit: StoredFit, table: Path | None) -> None:
         sections.append(f"<h2>{title}</h2><p>{explanation}</p>{_cards(fit, numbered)}")
     found = Counter(row.problem for row in rows)
     headline = f"Doubtful labels: {found[_WRONG]:,}. Copies: {found[_COPY]:,}. Outliers: {found[_OUTLIER]:,}"
-    _write(fit, _place_for(table, fit.folder.path / "audit.csv"), rows, Row._fields, "Audit", headline, sections)
+    _write(fit, _place_for(table, fit.run.path / "audit.csv"), rows, Row._fields, "Audit", headline, sections)
 
 
 def _row(fit: StoredFit, row: int) -> Row:
@@ -82,7 +80,7 @@ def _row(fit: StoredFit, row: int) -> Row:
 
 
 def _place_for(chosen: Path | None, usual: Path) -> Path:
-    """Never over a table that someone has written labels in, nor over another page."""
+    """Never over a table that someone has edited, nor over another page."""
     if chosen is None:
         numbered = (usual.with_stem(f"{usual.stem}-{number}") for number in itertools.count(2))
         return next(path for path in itertools.chain([usual], numbered) if _is_free(path))
@@ -95,12 +93,15 @@ def _place_for(chosen: Path | None, usual: Path) -> Path:
 
 
 def _is_free(table: Path) -> bool:
-    if not table.exists():
-        return not table.with_suffix(".html").exists()
-    try:
-        return is_for_review(table) and not filled_labels(table)
-    except SemAlignError:
-        return False
+    page = table.with_suffix(".html")
+    if not (table.exists() and page.exists()):
+        return not (table.exists() or page.exists())
+    return _seal(table).encode() in page.read_bytes()
+
+
+def _seal(table: Path) -> str:
+    """The page carries this mark of its table, which any edit of the table breaks."""
+    return f"<!-- table {fingerprint(str(table))} -->"
 
 
 def _write(
@@ -112,8 +113,8 @@ def _write(
     headline: str,
     sections: list[str],
 ) -> None:
-    page, root, names = table.with_suffix(".html"), fit.settings["DATASET.ROOT"], fit.dataset.class_names
-    command = shlex.join(["semalign", "fit", root, "--output-dir", str(fit.folder.path), "--labels", str(table)])
+    page, root, names = table.with_suffix(".html"), fit.run.settings["DATASET.ROOT"], fit.dataset.class_names
+    command = shlex.join(["semalign", "fit", root, "--output-dir", str(fit.run.path), "--labels", str(table)])
     how = markup.table(
         {"Classes": ", ".join(names), "To answer": f"write the class under “label” in {table.name}", "Then": command}
     )
@@ -121,7 +122,7 @@ def _write(
     cells = ([number, *row[: len(columns)]] for number, row in enumerate(rows, start=1))
     # The mark tells Excel that it is UTF-8.
     write_text(table, "\N{BYTE ORDER MARK}" + escaping.as_csv(["number", *columns], cells) + "\n")
-    markup.write_html(page, title, headline, [how, *sections])
+    markup.write_html(page, title, headline, [_seal(table), how, *sections])
     logger.info(f"{headline}. See {page}.")
     if rows:
         logger.info(f"Write the right class under `label` in {table}, or leave it blank. Then:\n{command}")

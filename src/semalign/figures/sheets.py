@@ -59,8 +59,8 @@ def whose_augmentations() -> str:
 
 def attention(run: StoredRun) -> Figure | None:
     """Fig. 6: a class in each column and a domain in each row. No image is one that the model trained on."""
-    dataset, names = run.dataset, run.dataset.class_names
-    pool = dataset.test + dataset.val
+    images, names = run.evaluation.images, run.dataset.class_names
+    pool = images.test + images.val
     cells = {(item.domain, item.label): item for item in random.Random(0).sample(pool, len(pool))}
     domains = list(dict.fromkeys(item.domain for item in pool))[:_EXPLAINED_DOMAINS]
     labels = sorted({item.label for item in pool})[:_EXPLAINED_CLASSES]

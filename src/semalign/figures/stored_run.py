@@ -11,15 +11,13 @@ from semalign.data.dataset import Item
 from semalign.data.readers import Reader
 from semalign.engine.stored_model import StoredModel
 from semalign.methods.lookup import shipped_methods
-from semalign.runs.folder import read_result
 
 
 class StoredRun(StoredModel):
     def __init__(self, path: Path, given: Settings, read: Reader) -> None:
         super().__init__(path, given, read)
-        folder = self.run.folder
-        self.result: dict[str, Any] = read_result(folder.result) if folder.result.exists() else {}
-        self.name: str = self.result.get("label") or self.cfg.LABEL or self.run.identity["TRAINER.NAME"]
+        self.result: dict[str, Any] = self.run.result_json or {}
+        self.name: str = self.result.get("label") or self.cfg.LABEL or self.run.record.identity["TRAINER.NAME"]
         self.history: list[dict[str, Any]] = self.checkpoint["history"]
 
     @property

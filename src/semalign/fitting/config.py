@@ -1,96 +1,67 @@
 """A fit's config. It has a run's keys for the data and the backbone, and none of those for training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from yacs.config import CfgNode
 
 from semalign import limits
+from semalign.config.config import Config
 from semalign.config.keys import FIT, FIT_OPTIONS, SHARED_OPTIONS
 from semalign.config.layers import check_lists, last_given, refuse_unheeded
-from semalign.config.option import AUTO
+from semalign.config.option import AUTO, Scope, in_scope
 from semalign.config.translation import Translator
-from semalign.config.tree import Settings, flatten, frozen
-from semalign.data.more_labels import is_for_review
-from semalign.engine.configure import settings_from
+from semalign.config.tree import Settings
+from semalign.data.label_table import is_for_review
+from semalign.engine.configure import Layer, resolve
 from semalign.engine.departures import differences
 from semalign.errors import SemAlignError, some
 from semalign.files import read_text, read_yaml
 from semalign.fingerprints import locate
 from semalign.log import logger
-from semalign.runs.earlier_run import EarlierRun
-from semalign.runs.identity import Setup
+from semalign.runs.run import Run
 
 USUAL_BACKBONE = "google/siglip-base-patch16-224"
-
-_HEEDED = (
-    *("SEED", "OUTPUT_DIR", "USE_CUDA", "LABEL", "TRAINER.", "DATASET.", "DATALOADER.NUM_WORKERS", "TRAIN.PRECISION"),
-    *("INPUT.SIZE", "INPUT.FIT", "INPUT.VALUE_RANGE", "INPUT.PIXEL_", "TEST.SPLIT", "TEST.PER_CLASS_RESULT"),
-    *("MODEL.BACKBONE.NAME", "MODEL.BACKBONE.PRETRAINED", "MODEL.BACKBONE.WEIGHTS"),
-)
-OPTIONS = {key: option for key, option in (SHARED_OPTIONS | FIT_OPTIONS).items() if key.startswith(_HEEDED)}
-# With others of these it is another experiment, whose result must not take this one's place.
-_OF_THE_EXPERIMENT = ("SEED", "DATASET.NAME", "DATASET.TARGET_DOMAINS", "DATASET.SPLIT_SEED", "MODEL.", "INPUT.SIZE")
+OPTIONS = in_scope(SHARED_OPTIONS | FIT_OPTIONS, Scope.FIT)
 
 
-def fit_config(*layers: Mapping[str, Any]) -> CfgNode:
+def fit_config(*layers: Layer) -> Config:
     """From flat settings, later over earlier. In a fit's folder, keys that are not given take their stored values."""
-    start = {"MODEL.BACKBONE.NAME": USUAL_BACKBONE} | _stored(layers)
     translator = Translator(SHARED_OPTIONS | FIT_OPTIONS, "TRAINER.FIT")
-    settings = settings_from([start, *layers, {"TRAINER.NAME": FIT}], translator)
-    if settings["MODEL.INIT_WEIGHTS"] or settings["RESUME"]:
+    cfg = resolve(translator, [*layers, {"TRAINER.NAME": FIT}], _stored(layers), {"MODEL.BACKBONE.NAME": USUAL_BACKBONE})
+    if cfg["MODEL.INIT_WEIGHTS"] or cfg["RESUME"]:
         raise SemAlignError("A fit starts from no earlier run. Leave out MODEL.INIT_WEIGHTS and --resume.")
-    defaults = {key: option.default for key, option in SHARED_OPTIONS.items() if key not in OPTIONS}
-    given = {key for layer in layers for key in layer}
-    if unheeded := [key for key in defaults if key in given and settings[key] != defaults[key]]:
-        logger.info(f"These are for training, and a fit does not use them: {some(unheeded, 12)}.")
-    settings |= defaults
-    check_lists(settings, None)
-    refuse_unheeded(settings)
-    return frozen(settings)
+    for_training = {key: option.default for key, option in SHARED_OPTIONS.items() if key not in OPTIONS}
+    if unheeded := [key for key, default in for_training.items() if cfg.is_given(key) and cfg[key] != default]:
+        logger.warning(f"These are for training, and a fit does not use them: {some(unheeded, 12)}.")
+    cfg = replace(cfg.with_values(for_training), options=OPTIONS, method_name=FIT)
+    check_lists(cfg.values, None)
+    refuse_unheeded(cfg)
+    return cfg
 
 
-def setup_of_fit(cfg: CfgNode) -> Setup:
-    settings = {key: value for key, value in flatten(cfg).items() if key in OPTIONS}
-    return Setup(settings=settings, options=OPTIONS, method_name=FIT, has_shipped_name=True, code_digest="")
-
-
-def departures_of_fit(cfg: CfgNode) -> Settings:
+def departures_of_fit(cfg: Config) -> Settings:
     """From a fit's own defaults for its dataset and backbone."""
-    settings = flatten(cfg)
-    task = {key: settings[key] for key in ("DATASET.NAME", "DATASET.PROTOCOL", "MODEL.BACKBONE.NAME")}
-    usual = flatten(fit_config(task | {"OUTPUT_DIR": ""})) | {"DATASET.PROTOCOL": "paper"}
-    return differences(setup_of_fit(cfg), usual)
+    task = {key: cfg[key] for key in ("DATASET.NAME", "DATASET.PROTOCOL", "MODEL.BACKBONE.NAME")}
+    return differences(cfg, fit_config(task | {"OUTPUT_DIR": ""}).values | {"DATASET.PROTOCOL": "paper"})
 
 
-def table_settings(output_dir: str, root: str, table: str, labels: Sequence[str]) -> Settings:
-    """For --table and --labels. More labels add to those that the folder's fit had, and the last has its way."""
+def table_settings(root: str, table: str, labels: Sequence[str]) -> Settings:
+    """For --table and --labels. A table that `suggest` or `audit` wrote holds more labels, under either flag."""
     settings: Settings = {}
     if table and is_for_review(Path(locate(table, root))):
         labels = [table, *labels]
     elif table:
         settings |= {"DATASET.TABLE": table, "DATASET.LAYOUT": AUTO}
-    if labels:
-        new = [locate(each, root) for each in labels]
-        before = _stored([{"OUTPUT_DIR": output_dir, "DATASET.ROOT": root}]).get("DATASET.MORE_LABELS", ())
-        settings["DATASET.MORE_LABELS"] = [each for each in before if each not in new] + new
-    return settings
+    return settings | ({"DATASET.MORE_LABELS": [locate(each, root) for each in labels]} if labels else {})
 
 
-def earlier_fit(output_dir: str) -> EarlierRun | None:
-    run = EarlierRun.behind(output_dir)
-    if run and run.identity["TRAINER.NAME"] != FIT:
-        raise SemAlignError(f"{output_dir} holds a run of {run.identity['TRAINER.NAME']}. Choose another --output-dir.")
+def earlier_fit(layers: Sequence[Layer]) -> Run | None:
+    """The fit in the command's output folder, if there is one."""
+    run = Run.first_of(last_given(layers, "OUTPUT_DIR"), given=layers)
+    if run and not run.is_a_fit:
+        trainer = run.record.identity["TRAINER.NAME"]
+        raise SemAlignError(f"{run.path} holds a run of {trainer}. Choose another --output-dir.")
     return run
-
-
-def refuse_another_experiment(cfg: CfgNode) -> None:
-    """A fit takes the place of the one in its folder only if their labels, text or images are all that differs."""
-    if run := earlier_fit(cfg.OUTPUT_DIR):
-        changes = setup_of_fit(cfg).changes_from(run.identity)
-        if changes := [change for change in changes if change.startswith(_OF_THE_EXPERIMENT)]:
-            raise run.refusal(f"other settings: {'; '.join(changes)}")
 
 
 def class_settings(words: Sequence[str]) -> Settings:
@@ -105,13 +76,9 @@ def class_settings(words: Sequence[str]) -> Settings:
     return {"DATASET.CLASSES": words[0].split(",")}
 
 
-def _stored(layers: Sequence[Mapping[str, Any]]) -> Settings:
-    run = earlier_fit(last_given(layers, "OUTPUT_DIR"))
-    if run is None or not run.folder.config.exists():
+def _stored(layers: Sequence[Layer]) -> Settings:
+    """What followed from the earlier fit's images is decided anew from today's."""
+    if (run := earlier_fit(layers)) is None:
         return {}
-    stored = {key: value for key, value in run.settings_under(*layers).items() if key in OPTIONS}
-    if not run.names_its_sources:
-        stored.pop("DATASET.SOURCE_DOMAINS", None)  # a new domain joins them
-    if not stored["INPUT.VALUE_RANGE"]:
-        del stored["INPUT.VALUE_RANGE"]  # the new images may be the first deep ones
-    return stored
+    stored = run.settings_for(OPTIONS)
+    return {key: value for key, value in stored.items() if key in run.record.chosen or not OPTIONS[key].follows_data}

@@ -3,16 +3,20 @@
 from pathlib import Path
 
 import numpy as np
-from yacs.config import CfgNode
+from torch import Tensor
 
-from semalign.config.tree import Settings, flatten
+from semalign.config.config import Config
+from semalign.config.keys import FIT_OPTIONS, SHARED_OPTIONS
+from semalign.config.option import Scope, in_scope
+from semalign.config.tree import Settings
+from semalign.data.dataset import Dataset
+from semalign.engine.backbones import backbone_of
 from semalign.engine.configure import run_config
-from semalign.errors import SemAlignError
+from semalign.engine.training import check_settings
 from semalign.files import atomic_file
-from semalign.fitting.run import Fit
-from semalign.runs.folder import RunFolder
+from semalign.runs.run import STUDENT, Run
 
-OF_BOTH = ("SEED", "USE_CUDA", "DATASET.", "TRAINER.FIT.", "INPUT.VALUE_RANGE")  # all other keys are the student's
+_OF_BOTH = in_scope(SHARED_OPTIONS, Scope.DATA)
 
 # As many images a step as in the paper. The teacher labels them all, so the labeled ones need not fill half.
 _BATCHES = {
@@ -21,30 +25,36 @@ _BATCHES = {
     "DATALOADER.TRAIN_U.SAME_AS_X": False,
     "DATASET.ALL_AS_UNLABELED": True,
 }
-_ROUNDING = 0.05  # by which another machine's fit may differ
 
 
-def student_config(teacher: CfgNode, backbone: str, settings: Settings) -> CfgNode:
-    data = {key: value for key, value in flatten(teacher).items() if key.startswith(("SEED", "USE_CUDA", "DATASET."))}
-    own = {
-        "TRAINER.NAME": "Distill",
-        "MODEL.BACKBONE.NAME": backbone,
-        "OUTPUT_DIR": Path(teacher.OUTPUT_DIR, "distilled"),
-        "TRAINER.DISTILL.PROBABILITIES": Path(teacher.OUTPUT_DIR, "probabilities.npz"),
-    }
-    return run_config(data | _BATCHES, settings, own)
+def teachers_settings(settings: Settings) -> Settings:
+    """Of a command's pairs, those that go to the fit. The student takes its data from the fit, and all other pairs."""
+    return {key: value for key, value in settings.items() if key in _OF_BOTH or key in FIT_OPTIONS}
 
 
-def hand_over(student: CfgNode, teacher: Fit) -> None:
-    """Its probabilities for each training image. A student that has begun keeps those that it began with."""
-    file, dataset = Path(student.TRAINER.DISTILL.PROBABILITIES).expanduser(), teacher.dataset
-    rows = teacher.classifier.logits_of(teacher.sources.features.to(teacher.device)).softmax(1).cpu().numpy()
-    if RunFolder(student.OUTPUT_DIR).record.exists() and file.exists():
-        with np.load(file) as stored:
-            if stored["rows"].shape == rows.shape and np.allclose(stored["rows"], rows, atol=_ROUNDING):
-                return
-        raise SemAlignError(f"{student.OUTPUT_DIR} has learnt from an earlier fit. Move it away, to distill this one.")
-    with atomic_file(file) as output:
-        np.savez(
-            output, classes=dataset.class_names, digests=[dataset.digests[i.path] for i in dataset.train], rows=rows
-        )
+class Student:
+    """Building one refuses what can be refused without the teacher, so that a slip costs no fit."""
+
+    def __init__(self, teacher: Config, backbone: str, settings: Settings) -> None:
+        self.folder, self._probabilities = (Path(teacher.OUTPUT_DIR, name).expanduser() for name in STUDENT)
+        earlier = Run(self.folder)
+        # They are kept here, since a new teacher moves the earlier student aside.
+        kept = {key: earlier.settings[key] for key in earlier.record.chosen} if earlier.is_begun else {}
+        self._own = {key: value for key, value in (kept | settings).items() if key not in _OF_BOTH | FIT_OPTIONS}
+        self._own |= {"TRAINER.NAME": "Distill", "MODEL.BACKBONE.NAME": backbone, "OUTPUT_DIR": self.folder}
+        self._own["TRAINER.DISTILL.PROBABILITIES"] = self._probabilities
+        cfg = self.config(teacher)
+        check_settings(cfg)
+        backbone_of(cfg)
+
+    def config(self, teacher: Config) -> Config:
+        data = {key: teacher[key] for key in _OF_BOTH}
+        return run_config(data, self._own, defaults=_BATCHES)
+
+    def hand_over(self, dataset: Dataset, logits: Tensor) -> None:
+        """The teacher's probabilities for each training image. A student that has begun keeps those that it began with."""
+        if Run(self.folder).is_begun and self._probabilities.exists():
+            return
+        digests = [dataset.digests[item.path] for item in dataset.train]
+        with atomic_file(self._probabilities) as output:
+            np.savez(output, classes=dataset.class_names, digests=digests, rows=logits.softmax(1).cpu().numpy())

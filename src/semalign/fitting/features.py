@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from yacs.config import CfgNode
 
+from semalign.config.config import Config
 from semalign.config.option import AUTO
 from semalign.data.by_content import ContentCache
 from semalign.data.cache import Findings, ImageFiles
@@ -40,10 +40,11 @@ def quickest_precision(device: torch.device, setting: str) -> str:
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def features_for(cfg: CfgNode, value_range: Range) -> "Features":
+def features_for(cfg: Config, value_range: Range) -> "Features":
     seed_globals(0)  # for a backbone that is not pretrained
     storage = Storage(choose_device(cfg.USE_CUDA), cfg.DATASET.CACHE, cfg.DATALOADER.NUM_WORKERS)
-    return Features(backbone_of(cfg), Preprocessing(cfg.INPUT.SIZE, cfg.INPUT.FIT, value_range), storage)
+    preprocessing = Preprocessing(cfg.INPUT.SIZE, cfg.INPUT.FIT, value_range, cfg.INPUT.INTERPOLATION)
+    return Features(backbone_of(cfg), preprocessing, storage)
 
 
 class Features:

@@ -96,10 +96,10 @@ def _domain_folds(sources: Sources) -> Tensor | None:
 
 
 def _can_be_tried(sources: Sources, folds: Tensor) -> Tensor:
-    """The labeled images whose class has a label in another fold too."""
+    """The labeled images whose class has a label in another fold too, and in another cluster."""
     can_be_tried = torch.zeros(len(sources), dtype=torch.bool)
     for fold in folds[sources.is_labeled].unique():
-        can_be_tried |= (folds == fold) & torch.isin(sources.labels, sources.labels[folds != fold])
+        can_be_tried |= (folds == fold) & torch.isin(sources.labels, sources.labels[sources.apart_from(folds == fold)])
     return can_be_tried & sources.is_labeled
 
 
@@ -113,7 +113,7 @@ class _Trials:
         logits = torch.zeros(len(self.images), self.images.classes)
         for fold in self._folds_of_tried.unique():
             rows = self._folds_of_tried == fold
-            logits[rows] = fit(self._sources[self._folds != fold])(self.images.features[rows])
+            logits[rows] = fit(self._sources[self._sources.apart_from(self._folds == fold)])(self.images.features[rows])
         return logits
 
     def shares(self, logits: dict[str, Tensor]) -> dict[str, float]:

@@ -17,6 +17,7 @@ class Sources:
     labels: Tensor  # NO_LABEL where there is none
     domains: Tensor
     classes: int
+    clusters: Tensor | None = None  # equal for copies of an image and for images of a group; None: each stands alone
 
     @classmethod
     def of(cls, dataset: Dataset, labeled: list[Item], unlabeled: list[Item], features: Tensor) -> "Sources":
@@ -25,13 +26,16 @@ class Sources:
         numbers = {domain: number for number, domain in enumerate(dataset.sources)}
         # A part for validation can be a domain of its own.
         domains = torch.tensor([numbers.get(item.domain, len(numbers)) for item in labeled + unlabeled])
-        return cls(F.normalize(features, dim=1), labels, domains, len(dataset.class_names))
+        seen: dict[str, int] = {}
+        clusters = [seen.setdefault(dataset.identities.cluster(item.path), len(seen)) for item in labeled + unlabeled]
+        return cls(F.normalize(features, dim=1), labels, domains, len(dataset.class_names), torch.tensor(clusters))
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Tensor | slice) -> "Sources":
-        return Sources(self.features[rows], self.labels[rows], self.domains[rows], self.classes)
+        clusters = None if self.clusters is None else self.clusters[rows]
+        return Sources(self.features[rows], self.labels[rows], self.domains[rows], self.classes, clusters)
 
     @property
     def is_labeled(self) -> Tensor:
@@ -65,9 +69,20 @@ class Sources:
         return turns
 
     def folds(self, count: int) -> Tensor:
-        """Each labeled image's fold, with every class dealt out evenly. An unlabeled one is in none: -1."""
+        """Each labeled image's fold, with the clusters of every class dealt out evenly. An unlabeled one's is -1."""
         order = (self.labels * len(self) + self.turns()).argsort(stable=True)
-        return torch.where(self.is_labeled, order.argsort() % count, -1)
+        # In that order, the first labeled image of a cluster takes a turn, and the others follow it.
+        clusters = (torch.arange(len(self)) if self.clusters is None else self.clusters)[order]
+        keys = torch.where(self.is_labeled[order], clusters, -1 - torch.arange(len(self))).unique(return_inverse=True)[1]
+        firsts = torch.full((len(self),), len(self)).scatter_reduce(0, keys, torch.arange(len(self)), "amin")[keys]
+        turns = firsts.unique(return_inverse=True)[1]
+        return torch.where(self.is_labeled, turns[order.argsort()] % count, -1)
+
+    def apart_from(self, left_out: Tensor) -> Tensor:
+        """Which images a head may learn from, if it is to be tried on the labeled ones of those that are left out."""
+        if self.clusters is None:
+            return ~left_out
+        return ~left_out & ~torch.isin(self.clusters, self.clusters[left_out & self.is_labeled])
 
     def sample(self, labeled: int, unlabeled: int) -> Tensor:
         """The rows of at most so many. Classes and domains take turns, so that the small ones stay whole."""

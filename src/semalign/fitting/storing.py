@@ -1,47 +1,89 @@
-"""A fit's run folder. A new fit takes the place of the one before it."""
+"""A fit's run folder. A new fit takes the place of the one before it, if it is the same experiment on newer data."""
 
-import tempfile
+from collections import Counter
 from typing import Any
 
-from yacs.config import CfgNode
+import torch
 
-from semalign.data.copies import pictures_in
-from semalign.data.dataset import Dataset
+from semalign.config.config import Config
+from semalign.data.dataset import Dataset, Item, with_labels
+from semalign.errors import SemAlignError, some
 from semalign.files import write_json
-from semalign.fitting.config import earlier_fit, refuse_another_experiment
-from semalign.inference.checkpoint import write_checkpoint
-from semalign.log import logger
+from semalign.inference.checkpoint import read_checkpoint, write_checkpoint
 from semalign.models.classifier import Classifier
-from semalign.runs.folder import RunFolder
-from semalign.runs.identity import Setup
+from semalign.runs.identity import SOURCES, changes_from
 from semalign.runs.recording import record_run
+from semalign.runs.result import Result
+from semalign.runs.resuming import has_same_training_images
+from semalign.runs.run import CHECKPOINT, EXPORTS, FIGURES, RESULT, STUDENT, Run
 
 _NO_TRAINING: dict[str, Any] = {"epoch": 0, "step": 0, "history": [], "method": {}}
+_FEWEST_TO_LOSE = 5  # labels; to drop fewer is tidying up
 
 
-def check_folder(cfg: CfgNode, dataset: Dataset) -> None:
-    refuse_another_experiment(cfg)
-    if not (earlier := earlier_fit(cfg.OUTPUT_DIR)):
-        RunFolder(cfg.OUTPUT_DIR).refuse_strays()
-    elif earlier.folder.manifest.exists() and not earlier.manifest.trained_pictures & pictures_in(
-        dataset.train, dataset.digests
-    ):
-        raise earlier.refusal(f"none of the source images of {dataset.image_dir}")
+def refuse_another_experiment(run: Run, cfg: Config) -> None:
+    """Only the labels, the class names and the images may differ from the stored fit's."""
+    changes = changes_from(run.record.identity, cfg)
+    if others := [change for key, change in changes.items() if not cfg.options[key].refit_may_change]:
+        raise _refusal(run, f"other settings: {'; '.join(others[:8])}")
 
 
-def store_fit(setup: Setup, dataset: Dataset, classifier: Classifier, result: dict[str, Any]) -> None:
-    """It is written aside, so that a full disk leaves the earlier fit whole."""
-    folder = RunFolder(setup.settings["OUTPUT_DIR"])
-    with folder.locked(), tempfile.TemporaryDirectory(prefix=".", dir=folder.path) as aside:
-        earlier_fit(setup.settings["OUTPUT_DIR"])  # another process may have begun to train there
-        new = RunFolder(aside)
-        record_run(new, setup, dataset)
-        write_checkpoint([new.checkpoint()], classifier, _NO_TRAINING)
-        write_json(new.result, result)
-        # These go first and come last: no model is ever beside another's list of images.
-        folder.result.unlink(missing_ok=True)
-        folder.checkpoint().unlink(missing_ok=True)
-        for file in (new.record, new.config, new.split, new.manifest, new.checkpoint(), new.result):
-            file.replace(folder.path / file.name)
-    for export in sorted(folder.path.glob("model.*")):
-        logger.warning(f"{export} is of an earlier fit. Export it again.")
+def refuse_losing_data(run: Run, dataset: Dataset) -> None:
+    """A folder that is not mounted, or a table that is cut short, must not cost the user the model that it gave."""
+    if gone := [name for name in run.record.identity[SOURCES] if name not in dataset.sources]:
+        raise _refusal(run, f"the source {some(gone)} too, which this one lacks")
+    manifest = run.manifest()
+    if {manifest.digests[item.path] for item in manifest.trained}.isdisjoint(dataset.digests.values()):
+        raise _refusal(run, f"none of the source images of {dataset.image_dir}")
+
+    def counts(items: list[Item], classes: list[str]) -> Counter[str]:
+        return Counter(part for i in items for part in ("in all", f"in {i.domain}", f"of class {classes[i.label]}"))
+
+    before, now = with_labels(manifest.trained + manifest.held_out), with_labels(dataset.train + dataset.val)
+    still_labeled = {dataset.digests[item.path] for item in now}  # under whatever class
+    kept = counts([item for item in before if manifest.digests[item.path] in still_labeled], manifest.classes)
+    left = kept | counts(now, dataset.class_names)
+    for part, count in counts(before, manifest.classes).items():
+        if count - left[part] >= _FEWEST_TO_LOSE and left[part] < count / 2:
+            raise _refusal(run, f"{count:,} labels {part}, where this one would have {left[part]:,}")
+
+
+def store_fit(run: Run, cfg: Config, dataset: Dataset, classifier: Classifier, result: Result) -> None:
+    """Call it under the run's lock. A full disk or a kill leaves the earlier fit whole, or else this one."""
+    outdated = _made_outdated(run, cfg, dataset, classifier, result) if run.is_begun else []
+    with run.replacing() as staging:
+        record_run(run, staging, cfg, dataset)
+        write_checkpoint([staging / CHECKPOINT], classifier, _NO_TRAINING)
+        write_json(staging / RESULT, result.as_json())
+        if outdated:
+            run.set_aside(outdated)
+
+
+def _made_outdated(run: Run, cfg: Config, dataset: Dataset, classifier: Classifier, result: Result) -> list[str]:
+    """The names of what was made from the earlier fit, and does not hold for this one."""
+    names = []
+    if not _is_stored(classifier, run):
+        names += [*EXPORTS, *FIGURES]
+    elif run.scored_on != result.scored_on:
+        names += FIGURES
+    # A student goes by the teacher's inputs: it must not lose hours to the rounding of another machine or release.
+    student = Run(run.path / STUDENT[0])
+    is_same_teacher = not changes_from(run.record.identity, cfg) and run.manifest().classes == dataset.class_names
+    if not (is_same_teacher and has_same_training_images(student if student.is_begun else run, dataset)):
+        names += STUDENT
+    return names
+
+
+def _is_stored(classifier: Classifier, run: Run) -> bool:
+    try:
+        stored = read_checkpoint(run.path)
+    except SemAlignError:  # it is missing or damaged, and the new one mends that
+        return False
+    tensors = {name: tensor.cpu() for name, tensor in classifier.state_dict().items()}
+    is_alike = tensors.keys() == stored["weights"].keys() and stored["model"]["classes"] == classifier.class_names
+    return is_alike and all(torch.equal(tensor, stored["weights"][name]) for name, tensor in tensors.items())
+
+
+def _refusal(run: Run, what: str) -> SemAlignError:
+    carry = f"; --labels {run.path} brings along the labels that it was given" if run.settings["DATASET.MORE_LABELS"] else ""
+    return SemAlignError(f"{run.path} holds a fit with {what}.\nTo fit this too, choose another --output-dir{carry}.")

@@ -31,10 +31,9 @@ class LeftOut(NamedTuple):
     probe_accuracy: float
 
 
-def scale_for(learnt: Learnt, held_out: Sources) -> float | None:
-    """What calibrates the head, on all the labels that it had not seen. None if there are none."""
-    labels = torch.cat([learnt.trial.images.labels, held_out.labels])
-    logits = torch.cat([learnt.trial.logits, learnt.head(held_out.features)])
+def scale_for(learnt: Learnt) -> float | None:
+    """What calibrates the head, on the labels of its trial. None if there are none. Held-out labels only ever score."""
+    labels, logits = learnt.trial.images.labels, learnt.trial.logits
     rows = learnt.is_known[labels]
     among_known = learnt.is_known.cumsum(0) - 1
     return calibrating_scale(logits[rows][:, learnt.is_known], among_known[labels[rows]]) if rows.any() else None

@@ -10,8 +10,8 @@ from semalign.errors import SemAlignError, some
 from semalign.files import FORMATS, atomic_file, check_format
 from semalign.models.classifier import Classifier
 from semalign.models.weights import load_archive
-from semalign.runs import format1
-from semalign.runs.folder import RunFolder
+from semalign.runs import migration
+from semalign.runs.run import RECORD, Run
 
 
 def write_checkpoint(paths: list[Path], classifier: Classifier, training_state: dict[str, Any]) -> None:
@@ -26,9 +26,9 @@ def write_checkpoint(paths: list[Path], classifier: Classifier, training_state: 
 
 def read_checkpoint(folder: Path, epoch: int | None = None) -> dict[str, Any]:
     """That epoch's checkpoint, or the latest."""
-    path = RunFolder(folder).checkpoint(epoch)
+    path = Run(folder).checkpoint(epoch)
     if not path.is_file():
-        path = RunFolder(folder).checkpoint()
+        path = Run(folder).checkpoint()
     if not path.is_file():
         raise SemAlignError(f"There is no checkpoint in {folder}. Name the folder of a run that has saved one.")
     content = read_checkpoint_file(path)
@@ -46,7 +46,7 @@ def read_checkpoint_file(path: Path) -> dict[str, Any]:
     except Exception:  # a damaged archive can raise anything
         raise SemAlignError(f"{path} is damaged, or holds code, which is never loaded. Get a fresh copy.") from None
     check_format("checkpoint", content.get("format"), path)
-    return content
+    return migration.checkpoint(content, path.with_name(RECORD))
 
 
 def position_of(checkpoint: dict[str, Any]) -> str:
@@ -57,13 +57,9 @@ def position_of(checkpoint: dict[str, Any]) -> str:
     return f"epoch {checkpoint['epoch']}" + (f" and {steps:,} more steps" if steps else "")
 
 
-def restore_classifier(checkpoint: dict[str, Any], folder: Path) -> Classifier:
-    description, run = checkpoint["model"], RunFolder(folder)
-    if checkpoint["format"] == 1 and run.record.exists():
-        fit = format1.implied_settings(run.read_record()["identity"])["INPUT.FIT"]
-        description = description | {"preprocessing": {"fit": fit}}
-    return Classifier.restore(description, checkpoint["weights"])
+def restore_classifier(checkpoint: dict[str, Any]) -> Classifier:
+    return Classifier.restore(checkpoint["model"], checkpoint["weights"])
 
 
 def load_classifier(folder: Path, epoch: int | None = None) -> Classifier:
-    return restore_classifier(read_checkpoint(folder, epoch), folder)
+    return restore_classifier(read_checkpoint(folder, epoch))

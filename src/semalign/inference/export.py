@@ -16,8 +16,8 @@ from semalign.files import FORMATS, atomic_file, check_format
 from semalign.models.classifier import Classifier
 
 _FITS = {
-    "whole": "resized bilinearly to input_size, whatever its shape",
-    "crop": "scaled bilinearly until it just covers input_size, centre-cropped",
+    "whole": "resized ({}) to input_size, whatever its shape",
+    "crop": "scaled ({}) until it just covers input_size, centre-cropped",
 }
 
 
@@ -61,7 +61,7 @@ class _Deployed(nn.Module):
 
 def write_onnx(classifier: Classifier, path: Path) -> None:
     """From `images`, float32 (any, 3, height, width) from 0 to 1, to `probabilities`, `logits` and any `unsure`."""
-    size, fit, value_range = astuple(classifier.preprocessing)
+    size, fit, value_range, interpolation = astuple(classifier.preprocessing)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -85,9 +85,10 @@ def write_onnx(classifier: Classifier, path: Path) -> None:
     for node in model.graph.node:
         node.ClearField("metadata_props")  # stack traces, with the exporter's local paths
     facts = {"format": FORMATS["export"], "class_names": classifier.class_names, "input_size": list(size)}
-    facts |= {"fit": fit, "value_range": list(value_range)}
+    facts |= {"fit": fit, "value_range": list(value_range), "interpolation": interpolation}
     for key, value in facts.items():
         model.metadata_props.add(key=key, value=json.dumps(value))
-    model.metadata_props.add(key="preprocessing", value=f"upright sRGB on white, {_FITS[fit]}, divided by 255")
+    in_words = f"upright sRGB on white, {_FITS[fit].format(interpolation)}, divided by 255"
+    model.metadata_props.add(key="preprocessing", value=in_words)
     with atomic_file(path) as file:
         file.write(model.SerializeToString())

@@ -16,7 +16,7 @@ from semalign.models.heads import StochasticHead
 
 
 def _weights_option(default: str) -> Option:
-    return Option(default, "here, or under `--root`", is_location=True, under_root=True, only_if="APPLY_STY")
+    return Option(default, "here, or under `--root`", is_location=True, under_root=True, only_if=("APPLY_STY", True))
 
 
 class StyleMatch(Method):
@@ -27,7 +27,7 @@ class StyleMatch(Method):
         "ADAIN_VGG": _weights_option("weights/vgg_normalised.pth"),
         "ADAIN_DECODER": _weights_option("weights/decoder.pth"),
         "INFERENCE_MODE": Option("deterministic", "ensemble averages sampled heads", ("deterministic", "ensemble")),
-        "N_ENSEMBLE": Option(10, "heads in the ensemble", minimum=1, maximum=1000),
+        "N_ENSEMBLE": Option(10, "heads in the ensemble", minimum=1, maximum=1000, only_if=("INFERENCE_MODE", "ensemble")),
     }
 
     def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:

@@ -29,11 +29,12 @@ class Classifier(nn.Module):
         fit: Fit = "whole",
         value_range: Range = (),
         doubt: Doubt | None = None,
+        interpolation: str = "bilinear",
     ) -> None:
         super().__init__()
         self.backbone, self.doubt = backbone, doubt
         height, width = backbone.spec.size
-        self.preprocessing = Preprocessing((height, width), fit, tuple(value_range))
+        self.preprocessing = Preprocessing((height, width), fit, tuple(value_range), interpolation)
         self.class_names = list(class_names)
         self.unit_features = readout.unit_features
         bias = readout.weight.new_zeros(len(class_names)) if readout.bias is None else readout.bias
@@ -58,7 +59,11 @@ class Classifier(nn.Module):
             "backbone": {key: value for key, value in asdict(self.backbone.spec).items() if value is not None},
             "classes": self.class_names,
             "unit_features": self.unit_features,
-            "preprocessing": {"fit": self.preprocessing.fit, "value_range": list(self.preprocessing.value_range)},
+            "preprocessing": {
+                "fit": self.preprocessing.fit,
+                "value_range": list(self.preprocessing.value_range),
+                "interpolation": self.preprocessing.interpolation,
+            },
         }
 
     @classmethod

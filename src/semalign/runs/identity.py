@@ -1,81 +1,83 @@
-"""What makes two runs' settings the same."""
+"""What makes two runs the same, and run.json, which records it."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from semalign.config.option import AUTO, Option
+from semalign.config.config import Config
+from semalign.config.option import AUTO
 from semalign.config.tree import Settings
+from semalign.files import FORMATS
 from semalign.fingerprints import fingerprint, locate
 
 METHOD_CODE = "the method's code"
+TRAINING_IMAGES = "training images"
+SOURCES = "DATASET.SOURCE_DOMAINS"
 
 
-def resolved(settings: Settings) -> Settings:
-    """With precision and compiling decided. bf16 is not yet shown to match fp32, nor compiling to repay its start."""
-    precision = settings["TRAIN.PRECISION"]
-    return settings | {
-        "TRAIN.PRECISION": "fp32" if precision == AUTO else precision,
-        "TRAIN.COMPILE": settings.get("TRAIN.COMPILE") is True,
+@dataclass(frozen=True)
+class Record:
+    """The content of run.json. docs/formats.md describes each field."""
+
+    identity: Settings
+    chosen: list[str]
+    first_format: int = FORMATS["run folder"]
+    former_defaults: Settings = field(default_factory=dict)
+    former_fingerprints: dict[str, str] = field(default_factory=dict)
+    scored_on: dict[str, Any] | None = None
+
+
+def with_precision_decided(cfg: Config) -> Config:
+    """For training, `auto` is fp32 and no compiling: bf16 is not shown to match, nor compiling to repay its start."""
+    return cfg.with_choices({"TRAIN.PRECISION": "fp32", "TRAIN.COMPILE": False})
+
+
+def located(cfg: Config) -> Settings:
+    """The settings that a run stores, with each local file by its absolute path."""
+    return {
+        key: locate(cfg[key], cfg["DATASET.ROOT"] if option.under_root else "") if option.is_location else cfg[key]
+        for key, option in cfg.options.items()
     }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    """A run's settings, with all that must be known of its method to compare them with another run's."""
+def identity_of(cfg: Config) -> Settings:
+    """The settings that can change the result, as JSON values. Local files stand as their fingerprints.
 
-    settings: Settings
-    options: Mapping[str, Option]
-    method_name: str
-    has_shipped_name: bool
-    code_digest: str  # of a user's method; empty for ours
+    The sources are left out: they are compared once the images have spelt out "all but the target".
+    """
+    settings = located(with_precision_decided(cfg))
+    settings["TRAINER.NAME"] = cfg.method_name
+    settings["DATASET.TARGET_DOMAINS"] = sorted(set(settings["DATASET.TARGET_DOMAINS"]))
+    identity = {
+        key: fingerprint(settings[key]) if option.is_location else settings[key]
+        for key, option in cfg.options.items()
+        if cfg.changes_result(key) and key != SOURCES
+    }
+    return _as_json(identity | {METHOD_CODE: cfg.code_digest})
 
-    def located(self) -> Settings:
-        """The settings, with each local file by its absolute path."""
-        return self.settings | {
-            key: locate(self.settings[key], self.settings["DATASET.ROOT"] if option.under_root else "")
-            for key, option in self.options.items()
-            if option.is_location
-        }
 
-    def identity(self, most_bytes: int | None = None) -> Settings:
-        """The settings that can change the result, as JSON values. Local files stand as their fingerprints."""
-        settings = resolved(self.located())
-        settings["TRAINER.NAME"] = self.method_name
-        settings["DATASET.TARGET_DOMAINS"] = sorted(set(settings["DATASET.TARGET_DOMAINS"]))
-        identity = {
-            key: fingerprint(settings[key], most_bytes) if option.is_location else settings[key]
-            for key, option in self.options.items()
-            # The sources are compared once "all the others" has been spelt out.
-            if self._is_in_effect(key) and key != "DATASET.SOURCE_DOMAINS"
-        }
-        return _as_json(identity | {METHOD_CODE: self.code_digest})
+def changes_from(stored: Settings, cfg: Config) -> dict[str, str]:
+    """By key, how the config differs from a stored identity, in words.
 
-    def changes_from(self, stored: Settings, most_bytes: int | None = None) -> list[str]:
-        """From a stored identity, in words. A key that it lacks stood at its default; one that has gone is ignored."""
-        if stored["TRAINER.NAME"] == self.method_name:
-            unstated = {key: option.default for key, option in self.options.items() if not option.is_location}
-            if self.has_shipped_name:  # format 1 does not name the code, and ran ours under such a name
-                unstated[METHOD_CODE] = ""
-            stored = unstated | stored
-        stored = _as_json(stored)
-        return [
-            f"{key} was {stored[key] or 'ours'}, now {now or 'ours'}"
-            if key == METHOD_CODE
-            else f"{key} was {stored[key]}, now {now}"
-            for key, now in self.identity(most_bytes).items()
-            if stored.get(key, now) != now
-        ]
+    A key that the stored identity lacks stood at its default. One that still waits for the images is not compared yet.
+    """
+    if stored["TRAINER.NAME"] == cfg.method_name:
+        stored = {key: option.default for key, option in cfg.options.items() if not option.is_location} | stored
+    stored = _as_json(stored)
+    return {
+        key: f"{key} was {stored[key] or 'ours'}, now {now or 'ours'}"
+        if key == METHOD_CODE
+        else f"{key} was {stored[key]}, now {now}"
+        for key, now in identity_of(cfg).items()
+        if now not in (stored.get(key, now), AUTO)
+    }
 
-    def method_files(self) -> dict[str, str]:
-        """What a method reads that no departure shows: a user's code, and files under the root."""
-        options = self.options
-        files = {key: value for key, value in self.identity().items() if key in options and options[key].under_root}
-        return files | ({"code": self.code_digest} if self.code_digest else {})
 
-    def _is_in_effect(self, key: str) -> bool:
-        option, node = self.options[key], key.rpartition(".")[0]
-        return option.changes_result and (not option.only_if or self.settings[f"{node}.{option.only_if}"])
+def method_files(cfg: Config) -> dict[str, str]:
+    """The digests of what a method reads and no departure shows: a user's code, and files under the root."""
+    options = cfg.options
+    files = {key: value for key, value in identity_of(cfg).items() if key in options and options[key].under_root}
+    return files | ({"code": cfg.code_digest} if cfg.code_digest else {})
 
 
 def _as_json(settings: Settings) -> Settings:

@@ -2,69 +2,98 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from semalign import limits
-from semalign.data.copies import pictures_in, set_apart
 from semalign.data.dataset import Dataset, Item, Split, with_labels
-from semalign.errors import some
+from semalign.errors import SemAlignError, some
 from semalign.files import FORMATS, check_format, digest_of, read_json, write_json
 
 _USES = ("labeled", "unlabeled", "held_out", "copies", "skipped")
 
 
-def training_digest(dataset: Dataset) -> str:
-    """Of the images' bytes, labels and order. Their names and their place do not count."""
-    parts = (dataset.split.labeled, dataset.split.unlabeled)
-    return digest_of([[f"{dataset.digests[path]} {label} {domain}" for path, label, domain in part] for part in parts])
+def training_digest(split: Split, digests: Mapping[str, str]) -> str:
+    """Of the training images' bytes, labels and order. Their names and their place do not count."""
+    parts = (split.labeled, split.unlabeled)
+    return digest_of([[f"{digests[path]} {label} {domain}" for path, label, domain in part] for part in parts])
 
 
 def changes_in_words(paths_by_kind: Mapping[str, Collection[str]]) -> list[str]:
     return [f"{len(paths):,} {kind} ({some(sorted(paths), 3)})" for kind, paths in paths_by_kind.items() if paths]
 
 
-def write_manifest(path: Path, dataset: Dataset) -> None:
-    copies = dataset.copies.of_target + dataset.copies.of_held_out
-    parts = (dataset.split.labeled, dataset.split.unlabeled, dataset.val, copies, dataset.skipped)
-    rows = {use: [(*i, dataset.digests[i.path]) for i in part] for use, part in zip(_USES, parts, strict=True)}
-    content = {"format": FORMATS["run folder"], "classes": dataset.class_names, "inherited": sorted(dataset.inherited)}
-    write_json(path, content | rows, indent=None)
-
-
 @dataclass(frozen=True)
 class Manifest:
+    """The fields from `inherited` on describe what MODEL.INIT_WEIGHTS had learnt from."""
+
     classes: list[str]
     labeled: list[Item]
     unlabeled: list[Item]
     held_out: list[Item]
     copies: list[Item]
     skipped: list[Item]
-    digests: dict[str, str]
-    inherited: frozenset[str]
+    digests: Mapping[str, str]  # by path
+    groups: Mapping[str, str] = field(default_factory=dict)  # by path
+    inherited: frozenset[str] = frozenset()  # digests
+    inherited_groups: frozenset[str] = frozenset()
+    inherited_is_complete: bool = True
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "Manifest":
+        split, seen, copies = dataset.split, dataset.seen, dataset.copies.of_target + dataset.copies.of_held_out
+        parts = (split.labeled, split.unlabeled, dataset.val, copies, dataset.skipped)
+        groups = dataset.identities.groups
+        return cls(dataset.class_names, *parts, dataset.digests, groups, seen.digests, seen.groups, seen.is_complete)
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
         content = read_json(path, 4 * limits.LIST_BYTES)
         check_format("run folder", content.get("format"), path)
-        items = {use: [Item(*row[:3]) for row in content[use]] for use in _USES}
-        digests = {row[0]: row[3] for use in _USES for row in content[use]}
-        return cls(content["classes"], digests=digests, inherited=frozenset(content.get("inherited", ())), **items)
+        try:
+            return cls(
+                content["classes"],
+                **{use: [Item(*row[:3]) for row in content[use]] for use in _USES},
+                digests={row[0]: row[3] for use in _USES for row in content[use]},
+                groups=content.get("groups", {}),
+                inherited=frozenset(content.get("inherited", ())),
+                inherited_groups=frozenset(content.get("inherited_groups", ())),
+                inherited_is_complete=content.get("inherited_is_complete", True),
+            )
+        except (KeyError, TypeError, IndexError):
+            raise SemAlignError(f"{path} is damaged. Get a fresh copy of the run folder.") from None
+
+    def write(self, path: Path) -> None:
+        rows = {use: [(*item, self.digests[item.path]) for item in getattr(self, use)] for use in _USES}
+        content = {
+            "format": FORMATS["run folder"],
+            "classes": self.classes,
+            "inherited": sorted(self.inherited),
+            "inherited_groups": sorted(self.inherited_groups),
+            "inherited_is_complete": self.inherited_is_complete,
+            "groups": {row[0]: self.groups[row[0]] for use in _USES for row in rows[use] if row[0] in self.groups},
+        }
+        write_json(path, content | rows, indent=None)
 
     @property
-    def trained_pictures(self) -> set[str]:
-        return pictures_in(self.labeled + self.unlabeled, self.digests)
+    def split(self) -> Split:
+        return Split(self.labeled, self.unlabeled, "found")
 
-    def find_in(self, dataset: Dataset, *, split_is_given: bool, separates_copies: bool) -> tuple[Dataset, list[str]]:
-        """The dataset divided as the run had it, whatever its files are called now; or else what has changed."""
-        if differing := sorted(set(self.classes) ^ set(dataset.class_names)):
-            return dataset, [f"classes that are new or gone: {some(differing)}"]
-        others = {*dataset.train, *dataset.val, *dataset.left_out}
+    @property
+    def trained(self) -> list[Item]:
+        return self.labeled + self.unlabeled
+
+    def find_in(self, dataset: Dataset, *, split_is_given: bool, also_in_test: bool) -> tuple[Dataset, list[str]]:
+        """The dataset divided as the run had it, whatever its files are called now; or else what has changed.
+
+        With `also_in_test`, the run's images may be among those that are now read as test images.
+        """
+        others = {*dataset.train, *dataset.val, *dataset.left_out, *(dataset.test if also_in_test else ())}
         trained, held_out, _, skipped = (
             self._take(items, others, dataset.digests)
-            for items in (self.labeled + self.unlabeled, self.held_out, self.copies, self.skipped)
+            for items in (self.trained, self.held_out, self.copies, self.skipped)
         )
-        lost = [item for item in self.labeled + self.unlabeled if item not in trained]
+        lost = [item for item in self.trained if item not in trained]
         held_paths = {item.path for item in self.held_out}  # such an image may change: it is only scored
         added = [item for item in dataset.train if item in others and item.path not in held_paths]
         if lost or added:
@@ -74,15 +103,10 @@ class Manifest:
             return dataset, ["the split file labels other images"]
 
         newly_held = with_labels(item for item in dataset.val + dataset.train if item in others)
-        val, test, trained_on = [*held_out.values(), *newly_held], dataset.test, list[Item]()
-        val += [item for item in dataset.val if item in skipped.values()]
-        if separates_copies:
-            val = set_apart(val, self.trained_pictures, dataset.digests)[0]
-            test, trained_on = set_apart(test, self.trained_pictures, dataset.digests)
+        val = [*held_out.values(), *newly_held, *(item for item in dataset.val if item in skipped.values())]
         in_training = set(trained.values())
-        of_target = [item for item in dataset.copies.of_target if item not in in_training]
-        copies = replace(dataset.copies, of_target=of_target, trained_on=trained_on)
-        return replace(dataset, split=split, val=sorted(val), test=test, copies=copies, skipped=[*skipped.values()]), []
+        copies = replace(dataset.copies, of_target=[i for i in dataset.copies.of_target if i not in in_training])
+        return replace(dataset, split=split, val=sorted(val), copies=copies, skipped=[*skipped.values()]), []
 
     def _take(self, stored: list[Item], others: set[Item], digests: dict[str, str]) -> dict[Item, Item]:
         """Each stored image with today's, which leaves `others`: by its path if that still fits, else by content."""
@@ -99,14 +123,14 @@ class Manifest:
 
     def _describe(self, lost: list[Item], added: list[Item], dataset: Dataset) -> list[str]:
         today = {item.path for item in dataset.train + dataset.val + dataset.left_out}
-        pictures = set(dataset.digests.values())
+        pictures = set(dataset.digests.values()) - {""}
         kinds: dict[str, list[str]] = {"changed": [], "under another label or domain": [], "missing": []}
         for item in lost:
             if self.digests[item.path] in pictures:
                 kinds["under another label or domain"].append(item.path)
             else:
                 kinds["changed" if item.path in today else "missing"].append(item.path)
-        lost_paths, lost_pictures = {item.path for item in lost}, pictures_in(lost, self.digests)
+        lost_paths, lost_pictures = {item.path for item in lost}, {self.digests[item.path] for item in lost}
         kinds["new"] = [
             i.path for i in added if i.path not in lost_paths and dataset.digests[i.path] not in lost_pictures
         ]

@@ -1,41 +1,141 @@
-"""The parts of result.json that trace a run's figures to its task, its images and its libraries."""
+"""result.json: the figures of a finished run, of `train` or of `fit`, and all that traces them to their inputs."""
 
 import platform
+from dataclasses import MISSING, dataclass, field, fields
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypedDict
 
+from semalign.config.config import Config
+from semalign.config.tree import Settings
+from semalign.data.benchmarks import USUAL_LABELS
 from semalign.data.dataset import Dataset
+from semalign.data.leakage import Measure, contents_of, scorable, scored_on
 from semalign.data.request import DataRequest
+from semalign.files import FORMATS, digest_of
+
+_ALWAYS_WRITTEN = ("text_encoder", "balanced_accuracy", "predicts_only")  # as null, where they have no value
 
 
-def describe_task(request: DataRequest, dataset: Dataset) -> dict[str, Any]:
-    split = dataset.split
+class SplitSummary(TypedDict):
+    sha256: str
+    origin: str
+    labeled: int
+    unlabeled: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """docs/formats.md describes each field. One that is None does not apply to the run, or is newer than it."""
+
+    trainer: str
+    label: str
+    engine: str
+
+    dataset: str
+    sources: list[str]
+    targets: list[str]
+    classes: list[str]
+    num_labeled: int
+    added_labels: int
+    all_labels: bool
+    seed: int
+    split_seed: int | None = None
+    split: SplitSummary
+    folder: dict[str, str] | None = None
+
+    accuracy: float | None
+    balanced_accuracy: float | None = None
+    measure: Measure
+    evaluated_on: str
+    overlap_unknown: bool
+    per_class_accuracy: dict[str, float]
+    val_accuracy: float | None
+    val_accuracy_by_source: dict[str, float] | None = None
+    val_labels: int | None = None
+    unscored_classes: list[str] | None = None
+    predicts_only: str | None = None
+    scored_copies: int | None = None
+    scored_on: dict[str, Any] | None = None
+    scored_images_sha256: str | None = None
+
+    skipped: list[str]
+    passed_over: int | None = None
+    far_outside: list[str] | None = None
+    copies: dict[str, int] | None = None
+
+    backbone: str
+    weights: str
+    text_encoder: str | None = None
+    method_files: dict[str, str] | None = None
+    precision: str
+    compiled: bool | None = None
+    departures: Settings
+    device: str
+    versions: dict[str, str]
+    steps: int | None = None
+    seconds_per_step: float | None = None
+    seconds: float | None = None
+
+    extras: dict[str, Any] = field(default_factory=dict)  # what the method, or the fit, adds under keys of its own
+    history: list[dict[str, Any]]
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Result":
+        names = {each.name for each in fields(cls)} - {"extras"}
+        extras = {key: value for key, value in content.items() if key not in {*names, "format"}}
+        return cls(**{key: value for key, value in content.items() if key in names}, extras=extras)
+
+    def as_json(self) -> dict[str, Any]:
+        content: dict[str, Any] = {"format": FORMATS["result"]}
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.name == "extras":
+                content |= {key: extra for key, extra in value.items() if not hasattr(self, key) and key != "format"}
+            elif value is not None or each.default is MISSING or each.name in _ALWAYS_WRITTEN:
+                content[each.name] = value
+        return content
+
+
+def describe_task(cfg: Config, dataset: Dataset) -> dict[str, Any]:
+    """The fields of a result that say what was learnt, and with which libraries."""
+    request, split = DataRequest.from_config(cfg), dataset.split
+    if request.num_labeled >= 0:
+        labels = request.num_labeled + dataset.added_labels
+    elif dataset.is_benchmark:
+        labels = USUAL_LABELS * len(dataset.sources) * len(dataset.class_names)
+    else:
+        labels = len(split.labeled)
+    packages = ("semalign", "torch", "timm", "numpy", "pillow")
     return {
+        "trainer": cfg.method_name,
         "dataset": request.name,
         "sources": dataset.sources,
         "targets": dataset.targets,
-        "num_labeled": request.num_labeled if request.num_labeled >= 0 else len(split.labeled),
-        "all_labels": request.num_labeled < 0 and not dataset.is_benchmark,
-        "split_seed": request.seed,
         "classes": dataset.class_names,
-        "split": {
-            "sha256": split.digest,
-            "origin": split.origin,
-            "labeled": len(split.labeled),
-            "unlabeled": len(split.unlabeled),
-        },
+        "num_labeled": labels,
+        "added_labels": dataset.added_labels,
+        "all_labels": request.num_labeled < 0 and not dataset.is_benchmark,
+        "seed": cfg["SEED"],
+        "split_seed": request.seed,
+        "split": SplitSummary(
+            sha256=split.digest, origin=split.origin, labeled=len(split.labeled), unlabeled=len(split.unlabeled)
+        ),
+        "versions": {"python": platform.python_version()} | {name: version(name) for name in packages},
     }
 
 
-def versions() -> dict[str, str]:
-    packages = ("semalign", "torch", "timm", "numpy", "pillow")
-    return {"python": platform.python_version()} | {name: version(name) for name in packages}
-
-
-def describe_images(dataset: Dataset, far_outside: list[str], *, is_format_1: bool) -> dict[str, Any]:
-    """What became of the files that are not plainly trained on or scored."""
-    copies = dataset.copies
-    described = {
+def describe_images(cfg: Config, dataset: Dataset, far_outside: list[str]) -> dict[str, Any]:
+    """The fields of a result that say which images were scored, and what became of those that were not used."""
+    copies, images = dataset.copies, scorable(dataset, cfg["TEST.SPLIT"])
+    # A run that was begun in format 1 goes by its root, as the finished ones beside it do.
+    is_named = dataset.content and cfg.first_format > 1
+    return {
+        "folder": {"name": dataset.image_dir.resolve().name, "sha256": dataset.content} if is_named else None,
+        "measure": images.measure,
+        "evaluated_on": images.name,
+        "overlap_unknown": images.overlap_unknown,
+        "scored_on": scored_on(dataset, cfg["TEST.SPLIT"]),
+        "scored_images_sha256": digest_of(contents_of(images.reported, dataset)),
         "skipped": [item.path for item in dataset.skipped],
         "passed_over": len(dataset.passed_over),
         "far_outside": far_outside,
@@ -43,10 +143,6 @@ def describe_images(dataset: Dataset, far_outside: list[str], *, is_format_1: bo
             "of_target": len(copies.of_target),
             "of_held_out": len(copies.of_held_out),
             "two_labels": len(copies.two_labels),
-            "not_scored": len(copies.trained_on),
+            "not_scored": len(images.not_scored),
         },
     }
-    # A run of format 1 goes by its root, as the finished ones beside it do.
-    if dataset.content and not is_format_1:
-        described["folder"] = {"name": dataset.image_dir.resolve().name, "sha256": dataset.content}
-    return described

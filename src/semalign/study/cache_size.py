@@ -2,12 +2,11 @@
 
 from collections.abc import Hashable
 
-from yacs.config import CfgNode
-
+from semalign.config.config import Config
 from semalign.data.benchmarks import BENCHMARKS
 
 
-def cached_parts(cfg: CfgNode) -> dict[Hashable, int]:
+def cached_parts(cfg: Config) -> dict[Hashable, int]:
     """Bytes, by what runs must share to share them: a domain is stored once as a source, and once as a target.
 
     Empty for a folder, whose size only its images tell.

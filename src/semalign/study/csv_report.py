@@ -12,7 +12,7 @@ _CSV_COLUMNS = (
     *("method", "dataset", "num_labeled", "target", "seed"),
     *("mean", "deviation", "seeds", "planned_seeds", "paper", "gap", "difference", "margin"),
     *("precision", "splits", "departures", "epoch_seconds", "column", "measure", "least", "greatest", "paired_seeds"),
-    *("reference", "selection", "point"),
+    *("reference", "selection", "point", "overlap_unknown"),
 )
 
 
@@ -49,4 +49,5 @@ def _facts_of(row: str, column: Column) -> dict[str, object]:
         "column": column.title,
         "measure": column.measure,
         "reference": row in column.references,
+        "overlap_unknown": any(run.overlap_unknown for run in runs),
     }

@@ -67,7 +67,7 @@ class Task:
 
     def fitted(self) -> tuple[Head, Doubt]:
         learnt = learn(self.sources, self.text)
-        return trust.calibrated(learnt, self.sources, trust.scale_for(learnt, self.sources[:0]))
+        return trust.calibrated(learnt, self.sources, trust.scale_for(learnt))
 
     def accuracy(self, head: Head) -> float:
         return _share(head(self.target.features).argmax(1) == self.target.labels)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from semalign import limits
 from semalign.config.keys import FIT
 from semalign.config.option import typed
-from semalign.config.tree import Settings, without_the_papers_network
+from semalign.config.tree import Settings
 from semalign.engine.configure import translator_for
 from semalign.errors import SemAlignError, unknown
 from semalign.fitting.config import OPTIONS as FITS_OPTIONS
@@ -120,8 +120,7 @@ class Grid:
 
     def _settings_of(self, task: Task, row: Row, last: Settings, seed: int) -> Settings:
         """From the most general to the most particular."""
-        dataset = without_the_papers_network(task.dataset_settings) if row.trainer == FIT else task.dataset_settings
-        settings = dataset | row.config | self.settings | row.settings
+        settings = (task.fits_settings if row.trainer == FIT else task.dataset_settings) | row.config | self.settings | row.settings
         if task.num_labeled is not None:
             settings[BUDGET] = task.num_labeled
         if task.sources:

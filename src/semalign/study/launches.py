@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from yacs.config import CfgNode
 
-from semalign.config.tree import flatten, frozen
+from semalign.config.config import Config
 from semalign.data.dataset import Dataset
 from semalign.engine.training import Training
 from semalign.errors import SemAlignError
@@ -62,9 +61,9 @@ def _reads_back(kind: Callable[..., Any], arguments: Sequence[Any], options: dic
     return kind in _READS or (kind is aten.index and any(each.dtype == torch.bool for each in _tensors(arguments[1])))
 
 
-def count_launches(cfg: CfgNode, dataset: Dataset) -> Launches:
+def count_launches(cfg: Config, dataset: Dataset) -> Launches:
     """The mean of a few steps in fp32, from the images to the optimisers. Refuses a step that would stall or fail."""
-    run = Training(frozen(flatten(cfg) | _ONE_EPOCH), dataset, "builtin", torch.device("meta"))
+    run = Training(cfg.with_values(_ONE_EPOCH), dataset, "builtin", torch.device("meta"))
     steps = run.loop.rest_of_epoch()
     with _Counter():
         next(steps)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from semalign.data.benchmarks import BENCHMARKS
-from semalign.study.result_files import TARGET, Result, short_key
+from semalign.study.result_files import TARGET, ReportedRun, short_key
 from semalign.study.results import Column, Report, rows_of
 from semalign.study.summary import Summary
 
@@ -14,7 +14,7 @@ def heading_of(column: Column, group: Sequence[Column]) -> str:
     return column.title if is_unique else f"{column.title}, {column.num_labeled} labels"
 
 
-def departures_of(result: Result, is_wanted: Callable[[str], bool]) -> list[str]:
+def departures_of(result: ReportedRun, is_wanted: Callable[[str], bool]) -> list[str]:
     settings = result.settings.items()
     return [f"{short_key(key)} {value}" for key, value in settings if is_wanted(key) and key != "TRAIN.PRECISION"]
 
@@ -43,7 +43,7 @@ def _folders_targets(column: Column) -> str:
     return ", ".join(column.targets) if column.measure == TARGET and column.dataset not in BENCHMARKS else ""
 
 
-def _runs_where(column: Column, holds: Callable[[str, Result], bool]) -> str:
+def _runs_where(column: Column, holds: Callable[[str, ReportedRun], bool]) -> str:
     """By row and seed, with the targets."""
     return "; ".join(
         f"{row}, seed {seed} ({', '.join(targets)})"
@@ -51,6 +51,13 @@ def _runs_where(column: Column, holds: Callable[[str, Result], bool]) -> str:
         for seed in column.seeds
         if (targets := sorted(t for (t, s), run in column.rows[row].items() if s == seed and holds(row, run)))
     )
+
+
+def notes_on_overlap(column: Column) -> list[str]:
+    """Every table of accuracies carries this."""
+    if runs := _runs_where(column, lambda _, run: run.overlap_unknown):
+        return [f"The overlap of the scored images with what the first weights learnt from is unknown: {runs}."]
+    return []
 
 
 def marks_of(column: Column) -> str:
@@ -85,6 +92,7 @@ def notes_on(columns: Sequence[Column], cells: Sequence[Summary]) -> list[str]:
         notes.append(f"Left out, as their seed lacks another target (--per-seed shows them): {uncounted}.")
     if collapsed := by_column(lambda column: _runs_where(column, lambda _, run: run.predicts_only is not None)):
         notes.append(f"Counted, but predicting one class only: {collapsed}.")
+    notes += [note for column in columns for note in notes_on_overlap(column)]
     if protocol := by_column(lambda column: ", ".join(_protocol_departures(column))):
         notes.append(f"† Not at the paper's settings: {protocol}.")
     notes += [f"† {row}: {', '.join(own)}." for row in rows_of(columns) if (own := _own_settings(row, columns))]

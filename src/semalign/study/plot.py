@@ -11,7 +11,7 @@ from semalign.errors import SemAlignError
 from semalign.figures.canvas import canvas
 from semalign.figures.lettering import caption, lettering
 from semalign.files import atomic_file
-from semalign.study.result_files import TARGET, Result, describe
+from semalign.study.result_files import TARGET, ReportedRun, describe
 from semalign.study.results import Column, rows_of
 from semalign.study.summary import pooled_means
 
@@ -74,7 +74,7 @@ def _scale(panel: Any, places: list[float]) -> None:
     panel.grid(alpha=0.3)
 
 
-def _place_of(result: Result, axis: str) -> float:
+def _place_of(result: ReportedRun, axis: str) -> float:
     if axis in ("labels", "sources"):
         return result.labels_per_class if axis == "labels" else len(result.sources)
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from semalign.log import logger
-from semalign.runs.folder import RunFolder
+from semalign.runs.run import Run
 from semalign.study.sweep import Sweep
 
 _BETWEEN_REDRAWS = 1
@@ -74,7 +74,7 @@ class SweepProgress:
 
 def _seconds_told(run: Path) -> int | None:
     """By the last line of its log."""
-    log = RunFolder(run).log
+    log = Run(run).log
     before, _, clock = (log.read_text("utf-8", "replace") if log.exists() else "").rstrip().rpartition(" eta ")
     parts = clock.split(":")
     if not (before and all(map(str.isdecimal, parts))):

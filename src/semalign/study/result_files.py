@@ -5,18 +5,18 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from semalign.config.keys import FIT
 from semalign.config.tree import Settings
-from semalign.data.benchmarks import BENCHMARKS
-from semalign.data.names import FOLDER
 from semalign.errors import SemAlignError
 from semalign.log import logger
-from semalign.runs.folder import RunFolder, read_result
+from semalign.runs.result import Result
+from semalign.runs.run import RESULT, Run
 
 ALL_LABELS = -1
 TARGET, HELD_OUT, TEST_PART = "Target accuracy", "Held-out source accuracy", "Test accuracy"
+_MEASURES = {"target": TARGET, "held_out": HELD_OUT, "test": TEST_PART}
 PAPERS = "as in the paper"
 # Rows that show what a table's methods lie between. Each is ERM, with a label and a setting.
 _EVERY_LABEL = "DATALOADER.TRAIN_X.EVERY_LABEL"
@@ -34,13 +34,16 @@ class Folder(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Result:
+class ReportedRun:
+    """A finished run, in the terms by which a report sorts and compares runs."""
+
     path: Path
     label: str
     dataset: str
     folder: Folder
     num_labeled: int
     labels_per_class: float
+    added_labels: int  # that joined a drawn split, so that its classes no longer have equally many
     sources: tuple[str, ...]
     targets: tuple[str, ...]
     measure: str  # what the accuracy is of
@@ -50,6 +53,10 @@ class Result:
     held_out_labels: int | None
     split: str  # the labeled images, and how many are unlabeled
     is_generated: bool
+    scored_count: int | None  # the number of images behind the accuracy
+    scored_images: str | None  # their digest
+    scored_on: str | None  # a digest that covers the held-out images too, which is all that older results have
+    overlap_unknown: bool
     settings: dict[str, str]  # the precision, and all that departs from the paper
     files: dict[str, str]  # the digests of a user's code, and of weights that no setting shows
     predicts_only: str | None
@@ -70,85 +77,76 @@ class Result:
         return _EVERY_LABEL in self.settings or any(self.label == label for label, _ in REFERENCES.values())
 
     @classmethod
-    def from_json(cls, path: Path, stored: dict[str, Any]) -> "Result":
-        split = stored["split"]
-        has_all_labels = stored.get("all_labels", split["origin"] == "found") and stored["dataset"] not in BENCHMARKS
-        is_held_out = stored["evaluated_on"] == "held-out source images"
+    def of(cls, path: Path, result: Result) -> "ReportedRun":
+        assert result.accuracy is not None
+        split, scored_on = result.split, result.scored_on or {}
         return cls(
             path=path,
-            label=str(stored["label"]),
-            dataset=str(stored["dataset"]),
-            folder=_folder_of(path, stored),
-            num_labeled=ALL_LABELS if has_all_labels else int(stored["num_labeled"]),
-            labels_per_class=stored["num_labeled"] / len(stored["sources"]) / len(stored["classes"]),
-            sources=tuple(stored["sources"]),
-            targets=tuple(stored["targets"]),
-            measure=HELD_OUT if is_held_out else TARGET if stored["targets"] else TEST_PART,
-            seed=int(stored["seed"]),
-            accuracy=float(stored["accuracy"]),
-            held_out_accuracies=tuple(stored.get("val_accuracy_by_source", {}).values()),
-            held_out_labels=stored.get("val_labels"),
+            label=str(result.label),
+            dataset=str(result.dataset),
+            folder=Folder(result.folder["sha256"], result.folder["name"]) if result.folder else Folder(),
+            num_labeled=ALL_LABELS if result.all_labels else int(result.num_labeled),
+            labels_per_class=result.num_labeled / len(result.sources) / len(result.classes),
+            added_labels=result.added_labels,
+            sources=tuple(result.sources),
+            targets=tuple(result.targets),
+            measure=_MEASURES[result.measure],
+            seed=int(result.seed),
+            accuracy=float(result.accuracy),
+            held_out_accuracies=tuple((result.val_accuracy_by_source or {}).values()),
+            held_out_labels=result.val_labels,
             split=f"{split['sha256'][:12]} with {split['unlabeled']:,} unlabeled images",
             is_generated=split["origin"] == "generated",
-            settings=_settings_of(stored),
-            files=dict(stored.get("method_files", {})),
-            predicts_only=stored.get("predicts_only"),
-            epoch_seconds=stored.get("seconds") or statistics.median(epoch["seconds"] for epoch in stored["history"]),
-            origin=_origin_of(stored),
-            device=str(stored["device"]),
+            scored_count=scored_on.get("images"),
+            scored_images=result.scored_images_sha256,
+            scored_on=scored_on.get("sha256"),
+            overlap_unknown=result.overlap_unknown,
+            settings=_settings_of(result),
+            files=dict(result.method_files or {}),
+            predicts_only=result.predicts_only,
+            epoch_seconds=result.seconds or statistics.median(epoch["seconds"] for epoch in result.history),
+            origin={FIT: f"frozen {result.backbone}", "Distill": "distilled"}.get(result.trainer, ""),
+            device=str(result.device),
         )
 
 
-def read_results(folders: Sequence[Path]) -> Iterable[Result]:
+def read_results(folders: Sequence[Path]) -> Iterable[ReportedRun]:
     for folder in folders:
         if not folder.is_dir():
             raise SemAlignError(f"{folder} is not a folder. Name a sweep's --output-dir.")
-    for path in sorted({path.resolve(): path for folder in folders for path in folder.rglob("result.json")}.values()):
-        stored = read_result(path)
+    runs = {run.path.resolve(): run for folder in folders for run in Run.finished_below(folder)}
+    for run in sorted(runs.values(), key=lambda run: run.path):
+        path = run.path / RESULT
         try:
-            if stored["accuracy"] is None:
+            if run.result is None or run.result.accuracy is None:
                 logger.warning(f"{path} was evaluated on nothing, and is left out.")
             else:
-                yield Result.from_json(path, stored)
+                yield ReportedRun.of(path, run.result)
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise SemAlignError(f"{path} is damaged ({error!r}). Delete it, and run its command again.") from None
 
 
-def _origin_of(stored: dict[str, Any]) -> str:
-    return {FIT: f"frozen {stored['backbone']}", "Distill": "distilled"}.get(stored["trainer"], "")
-
-
-def _settings_of(stored: dict[str, Any]) -> dict[str, str]:
-    settings = stored["departures"] | {"TRAIN.PRECISION": stored["precision"]}
-    unstated = {"DATASET.TABLE", "TRAINER.DISTILL.PROBABILITIES"}  # these follow the folder and the split
+def _settings_of(result: Result) -> dict[str, str]:
+    settings = result.departures | {"TRAIN.PRECISION": result.precision}
+    unstated = {"TRAINER.DISTILL.PROBABILITIES"}  # it follows the split
     if settings.get("OPTIM.LR_SCHEDULER") == "cosine_steps":  # the other optimisers follow it
         unstated |= {key for key in settings if key.endswith("_OPTIM.LR_SCHEDULER") and settings[key] == "cosine_steps"}
-    if not stored.get("text_encoder"):  # a sweep names one for every row, even those that read no text
+    if not result.text_encoder:  # a sweep names one for every row, even those that read no text
         unstated.add("TRAINER.SEMALIGN.TEXT_ENCODER")
     kept = {key: value for key, value in settings.items() if key not in unstated}
     return {key: value if isinstance(value, str) else json.dumps(value) for key, value in kept.items()}
-
-
-def _folder_of(path: Path, stored: dict[str, Any]) -> Folder:
-    if "folder" in stored:
-        return Folder(stored["folder"]["sha256"], stored["folder"]["name"])
-    run = RunFolder(path.parent)
-    if stored["dataset"] != FOLDER or not run.config.exists():
-        return Folder()
-    root, table = run.read_settings()["DATASET.ROOT"], stored["departures"].get("DATASET.TABLE")
-    return Folder(f"{root}, {table}" if table else root, Path(root).name)
 
 
 def target_name(targets: Sequence[str]) -> str:
     return "+".join(targets) or "no target"
 
 
-def differing_keys(results: Sequence[Result]) -> list[str]:
+def differing_keys(results: Sequence[ReportedRun]) -> list[str]:
     keys = sorted({key for result in results for key in result.settings})
     return [key for key in keys if len({result.settings.get(key) for result in results}) > 1]
 
 
-def describe(result: Result, keys: Sequence[str]) -> str:
+def describe(result: ReportedRun, keys: Sequence[str]) -> str:
     return ", ".join(f"{short_key(key)} {result.settings.get(key, PAPERS)}" for key in keys)
 
 

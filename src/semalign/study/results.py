@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from semalign.config.keys import role_of
+from semalign.config.option import Role
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.errors import SemAlignError
 from semalign.study import paper
@@ -17,7 +19,7 @@ from semalign.study.result_files import (
     PAPERS,
     TARGET,
     Folder,
-    Result,
+    ReportedRun,
     describe,
     differing_keys,
     read_results,
@@ -25,12 +27,6 @@ from semalign.study.result_files import (
     target_name,
 )
 from semalign.study.selection import Pick, select
-
-# Settings that all methods of a column must share. The others are a method's own, and only mark its row.
-_PROTOCOL_KEYS = ("INPUT.SIZE", "OPTIM.MAX_EPOCH", "DATALOADER.TRAIN_X.BATCH_SIZE")
-_PROTOCOL_SECTIONS = ("TRAIN.", "TEST.", "MODEL.", "DATASET.", "DATALOADER.TRAIN_U.")
-_OF_THE_OPTIMIZER = ("MODEL.BACKBONE.TRAINED_BLOCKS", "MODEL.BACKBONE.LAYER_DECAY")
-_AXES = ("DATASET.LONG_TAIL", "DATASET.WRONG_LABELS")  # each value has a column, unasked
 
 
 class _Task(NamedTuple):
@@ -57,10 +53,10 @@ class Column:
     sources: tuple[str, ...]  # empty: all but the target
     targets: list[str]
     seeds: list[int]
-    rows: dict[str, dict[tuple[str, int], Result]]  # by target and seed
+    rows: dict[str, dict[tuple[str, int], ReportedRun]]  # by target and seed
 
     @property
-    def results(self) -> list[Result]:
+    def results(self) -> list[ReportedRun]:
         return [result for row in self.rows.values() for result in row.values()]
 
     @property
@@ -81,8 +77,8 @@ class Column:
 
     @property
     def budget(self) -> str:
-        per_class = self.results[0].labels_per_class
-        if self.dataset in BENCHMARKS or (self.num_labeled != ALL_LABELS and per_class.is_integer()):
+        per_class, added = self.results[0].labels_per_class, self.results[0].added_labels
+        if self.dataset in BENCHMARKS or (self.num_labeled != ALL_LABELS and per_class.is_integer() and not added):
             return f"{per_class:g} {'label' if per_class == 1 else 'labels'} a class"
         return f"{self.num_labeled} labels" if self.num_labeled != ALL_LABELS else "all labels"
 
@@ -105,7 +101,8 @@ class Report:
 
 
 def _is_protocol(key: str) -> bool:
-    return key in _PROTOCOL_KEYS or (key.startswith(_PROTOCOL_SECTIONS) and key not in _OF_THE_OPTIMIZER)
+    """Whether all methods of a column must share the key's value. Any other key only marks a method's row."""
+    return role_of(key) is not Role.METHOD
 
 
 def rows_of(columns: Iterable[Column]) -> list[str]:
@@ -123,13 +120,13 @@ def read_report(
 ) -> Report:
     """Every result below the folders, or those of the given targets and seeds; with a `rule`, those that it selects."""
 
-    def is_wanted(run: Result | Planned | PlannedRun) -> bool:
+    def is_wanted(run: ReportedRun | Planned | PlannedRun) -> bool:
         return (not targets or target_name(run.targets) in targets) and (not seeds or run.seed in seeds)
 
     everything = list(read_results(folders))
     if not (results := list(filter(is_wanted, everything))):
         raise SemAlignError(f"There is no such finished run in {', '.join(map(str, folders))}. Name a sweep's folder.")
-    by = list(dict.fromkeys([*by, *(key for key in differing_keys(results) if key in _AXES)]))
+    by = list(dict.fromkeys([*by, *(key for key in differing_keys(results) if role_of(key) is Role.AXIS)]))
     plans = {file.parent.resolve(): read_plan(file.parent) for folder in folders for file in folder.rglob(PLAN_FILE)}
     places = {sweep: set(filter(is_wanted, plan.places)) for sweep, plan in plans.items()}
     if not rule:
@@ -142,7 +139,7 @@ def read_report(
         for name in plan.runs
         if sweep / name in runs and sweep / name not in finished
     ]
-    picks = select(results, rule, by, runs)
+    picks = select(results, rule, by, runs, is_finished=not unfinished)
     for pick in picks:
         run = pick.result
         unfinished += [f"{run.label} with {point} ({run.target}, seed {run.seed})" for point in pick.lacking]
@@ -150,12 +147,12 @@ def read_report(
 
 
 def _columns(
-    results: list[Result], everything: list[Result], by: Sequence[str], plans: dict[Path, set[Planned]]
+    results: list[ReportedRun], everything: list[ReportedRun], by: Sequence[str], plans: dict[Path, set[Planned]]
 ) -> list[Column]:
     domains: dict[tuple[str, str], set[str]] = {}
     for result in everything:
         domains.setdefault((result.dataset, result.folder.identity), set()).update(result.sources, result.targets)
-    grouped: dict[_Task, list[Result]] = {}
+    grouped: dict[_Task, list[ReportedRun]] = {}
     for result in results:
         data = result.dataset, result.folder.identity
         available = BENCHMARKS[result.dataset].domains if result.dataset in BENCHMARKS else domains[data]
@@ -180,7 +177,7 @@ def _folder_names(folders: set[Folder]) -> dict[str, str]:
 
 
 def _column(
-    task: _Task, folder_name: str, results: list[Result], plans: dict[Path, set[Planned]], by: Sequence[str]
+    task: _Task, folder_name: str, results: list[ReportedRun], plans: dict[Path, set[Planned]], by: Sequence[str]
 ) -> Column:
     for key in differing_keys(results):
         if _is_protocol(key):
@@ -190,6 +187,11 @@ def _column(
     for place in places:
         peers = [result for result in results if (result.target, result.seed) == place]
         _refuse_mixture(peers, lambda result: result.split, "split", "Run all methods from the same split files.")
+        _refuse_other_images(peers, lambda result: result.scored_on)
+    for target in {result.target for result in results}:
+        peers = [result for result in results if result.target == target]
+        _refuse_other_images(peers, lambda result: result.scored_count and f"{result.scored_count:,} images")
+        _refuse_other_images(peers, lambda result: result.scored_images)
     for sweep, planned in plans.items():
         if any(result.path.resolve().is_relative_to(sweep) for result in results):  # no other sweep meant to fill it
             places |= {
@@ -213,9 +215,9 @@ def _column(
     )
 
 
-def _rows(results: list[Result]) -> dict[str, dict[tuple[str, int], Result]]:
+def _rows(results: list[ReportedRun]) -> dict[str, dict[tuple[str, int], ReportedRun]]:
     """A row for each label, and one more for each way in which its runs differ."""
-    rows: dict[str, dict[tuple[str, int], Result]] = {}
+    rows: dict[str, dict[tuple[str, int], ReportedRun]] = {}
     for label in {result.label for result in results}:
         namesakes = [result for result in results if result.label == label]
         keys = differing_keys(namesakes)
@@ -230,7 +232,14 @@ def _rows(results: list[Result]) -> dict[str, dict[tuple[str, int], Result]]:
     return rows
 
 
-def _refuse_mixture(results: Sequence[Result], value_of: Callable[[Result], str], what: str, cure: str) -> None:
+def _refuse_other_images(results: Sequence[ReportedRun], value_of: Callable[[ReportedRun], object]) -> None:
+    """Among the results that say what they were scored on."""
+    if known := [result for result in results if value_of(result)]:
+        cure = "Run their commands again on one copy of the images, which scores them again, or report them apart."
+        _refuse_mixture(known, lambda result: str(value_of(result)), "what was scored", cure)
+
+
+def _refuse_mixture(results: Sequence[ReportedRun], value_of: Callable[[ReportedRun], str], what: str, cure: str) -> None:
     first = results[0]
     if other := next((result for result in results if value_of(result) != value_of(first)), None):
         raise SemAlignError(

@@ -2,42 +2,64 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from semalign.config.keys import role_of
+from semalign.config.option import Role
 from semalign.errors import SemAlignError
 from semalign.study.plan import PlannedRun
-from semalign.study.result_files import TARGET, Result, describe, differing_keys
+from semalign.study.result_files import PAPERS, TARGET, ReportedRun, describe, differing_keys
 
 RULES = {"val": "selected on the sources", "oracle": "selected on the target (oracle)"}
 
 
 @dataclass(frozen=True)
 class Pick:
-    result: Result  # without the settings that were chosen among
+    result: ReportedRun  # without the settings that were chosen among
     point: str  # those settings
     score: float
     rivals: int  # the points that it was chosen from, itself included
     lacking: list[str]  # points that its method has for another target or seed, and that no sweep accounts for
 
 
-def select(results: Sequence[Result], rule: str, by: Collection[str], planned: dict[Path, PlannedRun]) -> list[Pick]:
-    """The data, the precision and the keys in `by` are never chosen. Of equal points the last wins, as in DomainBed."""
+def select(
+    results: Sequence[ReportedRun], rule: str, by: Collection[str], planned: dict[Path, PlannedRun], *, is_finished: bool
+) -> list[Pick]:
+    """Of equal points the last wins, as in DomainBed.
+
+    The task (data, backbone, size, precision) and the keys in `by` are never chosen. A budget, such as the number of
+    epochs, stays in each pick's settings as the values that were on offer. So methods share a column only if they had
+    the same choices, or may yet have them since a sweep is not finished.
+    """
     order = {folder: place for place, folder in enumerate(planned)}
-    families = defaultdict(list)
+    tasks: dict[Hashable, dict[Hashable, list[ReportedRun]]] = defaultdict(lambda: defaultdict(list))
     for result in sorted(results, key=lambda result: order.get(result.run_folder, -1)):
         fixed = {key: value for key, value in result.settings.items() if _is_fixed(key, by)}
         task = result.dataset, result.folder, result.num_labeled, result.origin, *sorted(fixed.items())
-        families[result.label, task, *sorted(result.files.items())].append(result)
-    return [pick for family in families.values() for pick in _picks(family, rule, planned)]
+        tasks[task][result.label, *sorted(result.files.items())].append(result)
+    picks = []
+    for families in tasks.values():
+        everyone = [result for family in families.values() for result in family]
+        for family in families.values():
+            picks += _picks(family, rule, planned, _budgets_on_offer(family if is_finished else everyone))
+    return picks
 
 
 def _is_fixed(key: str, by: Collection[str]) -> bool:
-    return key in by or key.startswith(("DATASET.", "TEST.")) or key == "TRAIN.PRECISION"
+    return key in by or role_of(key) not in (Role.METHOD, Role.BUDGET)
 
 
-def _picks(family: list[Result], rule: str, planned: dict[Path, PlannedRun]) -> list[Pick]:
+def _budgets_on_offer(results: list[ReportedRun]) -> dict[str, str]:
+    return {
+        key: f"selected from {' and '.join(sorted({result.settings.get(key, PAPERS) for result in results}))}"
+        for key in differing_keys(results)
+        if role_of(key) is Role.BUDGET
+    }
+
+
+def _picks(family: list[ReportedRun], rule: str, planned: dict[Path, PlannedRun], budgets: dict[str, str]) -> list[Pick]:
     keys, places, picks = differing_keys(family), defaultdict(list), []
     for result in family:
         places[result.targets, result.sources, result.seed].append(result)
@@ -47,14 +69,14 @@ def _picks(family: list[Result], rule: str, planned: dict[Path, PlannedRun]) -> 
             raise SemAlignError(f"{rivals[0].path} and its rivals include one run twice. Report one of them.")
         best = max(reversed(rivals), key=lambda result: _score(result, rule))
         point = planned[best.run_folder].point if best.run_folder in planned else ""
-        chosen = replace(best, settings={key: value for key, value in best.settings.items() if key not in keys})
+        chosen = replace(best, settings={key: value for key, value in best.settings.items() if key not in keys} | budgets)
         picks.append(
             Pick(chosen, point or describe(best, keys), _score(best, rule), len(rivals), sorted(unplanned - points))
         )
     return picks
 
 
-def _score(result: Result, rule: str) -> float:
+def _score(result: ReportedRun, rule: str) -> float:
     if result.measure != TARGET:
         raise SemAlignError(f"{result.path} has no target to report, so its score would be the one that chose it.")
     if rule == "oracle":

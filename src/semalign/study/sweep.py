@@ -3,28 +3,27 @@
 import logging
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock
-from yacs.config import CfgNode
-
+from semalign.config.config import Config
 from semalign.config.keys import FIT
 from semalign.config.tree import Settings
 from semalign.data.dataset import Dataset
+from semalign.data.leakage import scored_on
 from semalign.data.readers import Reader
 from semalign.data.request import DataRequest
-from semalign.engine.choices import decided
 from semalign.engine.configure import run_config
 from semalign.engine.training import check_settings
 from semalign.errors import SemAlignError
-from semalign.fitting.config import earlier_fit, fit_config, setup_of_fit
+from semalign.fitting.config import earlier_fit, fit_config
 from semalign.log import only_from
-from semalign.runs.earlier_run import EarlierRun
-from semalign.runs.folder import RunFolder, read_result
-from semalign.runs.scored_images import scored_on
+from semalign.runs import resuming
+from semalign.runs.run import Run as StoredRun
 from semalign.study.cache_size import cached_parts
 from semalign.study.grid import Run
 from semalign.study.plan import Plan, Planned, PlannedRun, read_plan, write_plan
+from semalign.study.prefetch import fetch_models, models_of
 
 
 class Sweep:
@@ -33,10 +32,10 @@ class Sweep:
     def __init__(self, runs: Sequence[Run], folder: Path, engine: str = "auto") -> None:
         self.runs, self.folder, self._engine = runs, folder, engine
         self._plan = Plan()
-        self._begun: dict[Path, CfgNode] = {}
+        self._configs: dict[Path, Config] = {}
         self._cached_parts: dict[Hashable, int] = {}
         self.wants_gpu = False
-        with only_from(logging.WARNING):
+        with only_from(logging.ERROR):
             self.states = {run.folder: self._check(run) for run in runs}
 
     @property
@@ -48,6 +47,10 @@ class Sweep:
         """Of the benchmarks' decoded images, whether or not they are there already."""
         return sum(self._cached_parts.values())
 
+    @property
+    def datasets(self) -> set[str]:
+        return {cfg["DATASET.NAME"] for cfg in self._configs.values()}
+
     def arguments(self, run: Run) -> list[str]:
         """For `semalign train`."""
         pairs = [word for key, value in run.settings.items() for word in (key, str(value))]
@@ -55,53 +58,63 @@ class Sweep:
 
     def check_images(self, read: Reader) -> None:
         """Hold each begun run to its images, as `train` does. A result that no longer stands is to be scored again."""
+        begun = {folder: cfg for folder, cfg in self._configs.items() if self._stored(folder).is_begun}
         last: tuple[str, Dataset] | None = None
         # Runs on one split follow each other, so it is read once.
-        for data, folder in sorted((f"{cfg.DATASET}{cfg.SEED}", folder) for folder, cfg in self._begun.items()):
-            cfg, earlier = self._begun[folder], EarlierRun(self.folder / folder)
+        for data, folder in sorted((f"{cfg.DATASET}{cfg.SEED} {cfg.first_format}", f) for f, cfg in begun.items()):
+            cfg, stored = begun[folder], self._stored(folder)
             with _naming(folder), only_from(logging.ERROR):
                 last = last if last and last[0] == data else (data, read(cfg))
-            dataset = earlier.find_images(last[1], DataRequest.from_config(cfg))
-            was_scored_on = earlier.folder.scored_on()
-            if self.states[folder] != "finished" or was_scored_on == scored_on(dataset, cfg.TEST.SPLIT):
+            dataset = resuming.find_images(stored, last[1], DataRequest.from_config(cfg))
+            if self.states[folder] != "finished" or stored.scored_on == scored_on(dataset, cfg.TEST.SPLIT):
                 continue
-            if earlier.folder.checkpoint().exists():
+            if stored.checkpoint().exists():
                 self.states[folder] = "to score"
-            elif was_scored_on:  # else nothing shows a change, and deleting checkpoints must not cost a sweep
+            elif stored.scored_on:  # else nothing shows a change, and deleting checkpoints must not cost a sweep
                 raise SemAlignError(
-                    f"{earlier.folder.path} was scored on other images, and has no checkpoint to score again.\n"
+                    f"{stored.path} was scored on other images, and has no checkpoint to score again.\n"
                     "Delete its result.json to train it again, or choose another --output-dir."
                 )
 
+    def fetch_models(self, read: Reader) -> None:
+        """Fetch all that the unfinished runs load, or refuse now. The nodes that run them may have no network."""
+        first_runs = {models_of(self._configs[run.folder]): run.folder for run in reversed(self.unfinished)}
+        class_names: dict[Hashable, list[str]] = {}
+        for folder in reversed(first_runs.values()):
+            cfg = self._configs[folder]
+            with _naming(folder), only_from(logging.ERROR):
+                if (data := (cfg.DATASET.NAME, cfg.DATASET.ROOT)) not in class_names:
+                    class_names[data] = read(cfg).class_names
+                fetch_models(cfg, class_names[data])
+
     def record_plan(self) -> None:
-        """Lets a report count the runs that are missing."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / ".lock"):
-            write_plan(self.folder, read_plan(self.folder) | self._plan)
+        """Lets a report count the runs that are missing. Call it under the folder's lock."""
+        write_plan(self.folder, read_plan(self.folder) | self._plan)
+
+    def _stored(self, folder: Path) -> StoredRun:
+        return StoredRun(self.folder / folder, [self._configs[folder].values])
 
     def _check(self, run: Run) -> str:
-        folder = RunFolder(self.folder / run.folder)
         with _naming(run.folder):
-            cfg = _checked_config(run.settings | {"OUTPUT_DIR": folder.path})
-        self._plan.places.add(Planned(cfg.DATASET.NAME, cfg.DATASET.NUM_LABELED, cfg.DATASET.TARGET_DOMAINS, cfg.SEED))
-        self._plan.runs[run.folder.as_posix()] = PlannedRun(cfg.DATASET.TARGET_DOMAINS, cfg.SEED, run.point)
-        self._cached_parts |= cached_parts(cfg) if cfg.TRAINER.NAME != FIT else {}
-        self.wants_gpu |= cfg.USE_CUDA
-        if folder.record.exists():
-            self._begun[run.folder] = cfg
-        if folder.result.exists() and read_result(folder.result):
-            return "finished"
-        return "started" if folder.record.exists() else "new"
+            self._configs[run.folder] = cfg = _checked_config(run.settings | {"OUTPUT_DIR": self.folder / run.folder})
+        task = cfg["DATASET.NAME"], cfg["DATASET.NUM_LABELED"], cfg["DATASET.TARGET_DOMAINS"], cfg["SEED"]
+        self._plan.places.add(Planned(*task))
+        self._plan.runs[run.folder.as_posix()] = PlannedRun(*task[2:], run.point)
+        self._cached_parts |= cached_parts(cfg) if cfg["TRAINER.NAME"] != FIT else {}
+        self.wants_gpu |= cfg["USE_CUDA"]
+        stored = self._stored(run.folder)
+        return "finished" if stored.result_json else "started" if stored.is_begun else "new"
 
 
-def _checked_config(settings: Settings) -> CfgNode:
+def _checked_config(settings: Settings) -> Config:
     if settings["TRAINER.NAME"] != FIT:
         check_settings(cfg := run_config(settings))
         return cfg
     cfg = fit_config(settings)
-    if earlier := earlier_fit(cfg.OUTPUT_DIR):
-        earlier.check_settings(setup_of_fit(decided(cfg, {"INPUT.VALUE_RANGE": ()})))
-    return cfg
+    if (earlier := earlier_fit([settings])) is None:
+        return cfg
+    resuming.check_settings(earlier, cfg)
+    return replace(cfg, first_format=earlier.record.first_format)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 from semalign.study import paper
-from semalign.study.notes import heading_of, marked_row, marks_of, notes_on, notes_on_selection
+from semalign.study.notes import heading_of, marked_row, marks_of, notes_on, notes_on_overlap, notes_on_selection
 from semalign.study.result_files import ALL_LABELS, TARGET
 from semalign.study.results import Column, Report, rows_of
 from semalign.study.selection import RULES
@@ -41,6 +41,7 @@ def main_tables(report: Report, baseline: str) -> Iterator[Table]:
             [row for row in summaries if row not in references], [(span, ()) for span in spans.values()]
         )
         yield Table(f"{measure} (%), {subject}", header, rows, notes, len(references), emphasis, _LEGEND)
+        overlap = [note for column in group for note in notes_on_overlap(column)]
         comparisons: list[tuple[str, Callable[[Summary], str], list[str]]] = [
             ("The paper's accuracy (our gap to it)", _gap, []),
             (f"Paired difference from {baseline}{of_what}", _difference, _notes_on_gains(cells)),
@@ -48,7 +49,7 @@ def main_tables(report: Report, baseline: str) -> Iterator[Table]:
         for title, show, notes in comparisons:
             rows = [[marked_row(row, group), *map(show, summaries[row])] for row in summaries if row not in references]
             if rows := [row for row in rows if set(row[1:]) != {_NOTHING}]:
-                yield Table(f"{title}, {subject}", header, rows, notes)
+                yield Table(f"{title}, {subject}", header, rows, notes + overlap)
 
 
 def selected(report: Report) -> str:
@@ -93,7 +94,7 @@ def target_table(column: Column, selection: str) -> Table:
     ranked = [row for row in rows_of([column]) if row not in column.references]
     emphasis = _emphasis(ranked, [([column], span) for _, span in spans])
     title, header = f"Each target: {_subject(column)}{selection}", ["Method", *(name for name, _ in spans)]
-    return Table(title, header, rows, [], len(column.references), emphasis, _LEGEND)
+    return Table(title, header, rows, notes_on_overlap(column), len(column.references), emphasis, _LEGEND)
 
 
 def seed_table(column: Column, selection: str) -> Table:
@@ -102,7 +103,8 @@ def seed_table(column: Column, selection: str) -> Table:
         means = [column.seed_means(row, span) for _, span in spans]
         for seed in column.seeds:
             rows.append([row, str(seed), *(f"{each[seed]:.1f}" if seed in each else _NOTHING for each in means)])
-    return Table(f"Each run: {_subject(column)}{selection}", ["Method", "Seed", *(name for name, _ in spans)], rows)
+    header = ["Method", "Seed", *(name for name, _ in spans)]
+    return Table(f"Each run: {_subject(column)}{selection}", header, rows, notes_on_overlap(column))
 
 
 def _spans_of_targets(column: Column) -> list[tuple[str, list[str]]]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from semalign.config.keys import SHARED_OPTIONS
-from semalign.config.tree import Settings, read_settings
+from semalign.config.translation import DASSLS_BENCHMARKS
+from semalign.config.tree import Settings, read_dataset_settings, read_settings
 from semalign.data.benchmarks import BENCHMARKS, dataset_config
 from semalign.data.contents import read_contents
 from semalign.data.names import FOLDER
@@ -23,6 +24,7 @@ SourceChoice = int | Sequence[str]  # every choice of so many, or these
 class Task:
     dataset: str
     dataset_settings: Settings
+    fits_settings: Settings  # those of them that hold for a fit
     num_labeled: int | None  # None leaves it to the settings
     target: str  # empty: none
     sources: tuple[str, ...]  # empty: all the others
@@ -30,7 +32,8 @@ class Task:
 
 def benchmarks_domains(name: str) -> Sequence[str]:
     """Those of any other dataset are not known without its images."""
-    benchmark = BENCHMARKS.get(read_settings(dataset_config(name)).get("DATASET.NAME", ""))
+    kind = read_settings(dataset_config(name)).get("DATASET.NAME", "")
+    benchmark = BENCHMARKS.get(DASSLS_BENCHMARKS.get(kind, kind))
     return benchmark.domains if benchmark else ()
 
 
@@ -38,7 +41,7 @@ def tasks_of(
     name: str, given: Settings, labels_per_class: Sequence[int], targets: Sequence[str], sources: Sequence[SourceChoice]
 ) -> Iterator[Task]:
     """`given` has the settings that reach every run. A folder is read only where the sweep does not say enough."""
-    dataset = read_settings(dataset_config(name))
+    dataset, of_fits = read_settings(dataset_config(name)), read_dataset_settings(dataset_config(name))
     data = {key: value for key, value in (dataset | given).items() if key.startswith("DATASET.")}
     kind, domains = data.get("DATASET.NAME"), benchmarks_domains(name)
     if not domains and kind != FOLDER and (labels_per_class or sources):
@@ -54,7 +57,7 @@ def tasks_of(
     places = [(target, chosen) for target in targets or [""] for chosen in _choices(sources, domains, target)]
     cells = {place: _cells(data, *place) for place in places} if labels_per_class else {}
     for per_class, place in itertools.product(labels_per_class or [0], places):
-        yield Task(name, dataset, per_class * cells[place] if per_class else None, *place)
+        yield Task(name, dataset, of_fits, per_class * cells[place] if per_class else None, *place)
 
 
 def _cells(data: Settings, target: str, sources: tuple[str, ...]) -> int:

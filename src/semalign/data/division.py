@@ -1,0 +1,126 @@
+"""Dividing what a reader has found into labeled, unlabeled, held-out and test images. A benchmark comes divided."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from semalign.data import leakage
+from semalign.data.dataset import NO_LABEL, Dataset, Item, Split, Undivided, report_gaps, with_labels
+from semalign.data.holdout import hold_out
+from semalign.data.identities import Identities
+from semalign.data.names import FOLDER
+from semalign.data.request import DataRequest
+from semalign.data.splits import draw_split, labels_per_class, read_split, split_name, store_split
+from semalign.errors import SemAlignError, some
+from semalign.log import logger
+
+
+def divide(found: Undivided, request: DataRequest) -> Dataset:
+    """No cluster of the result lies on two sides: in training, among the held-out images, or in the target."""
+    dataset = found.dataset
+    if request.divides_by_bytes:  # so it gets the split that it began with; `leakage.scorable` still sees all links
+        files = dataset.digests if request.separate_copies else {}
+        dataset = replace(dataset, identities=Identities(files, files))
+    dataset = leakage.separate(dataset)
+    _check_sides(dataset, found.dataset, request)
+
+    # Labels that were added later join once the split is drawn, so that none of them is held out or hidden.
+    added = {item.path: item for item in with_labels(dataset.split.labeled) if item.path in found.relabeled}
+    pool = [i._replace(label=NO_LABEL) if i.path in found.newly_labeled else i for i in dataset.split.labeled]
+    dataset = replace(dataset, split=replace(dataset.split, labeled=pool))
+    dataset = _split_folder(dataset, found, request) if request.name == FOLDER else _split_other(dataset, request)
+    leakage.report_copies(dataset)
+    joining = [added[item.path] for item in dataset.split.unlabeled if item.path in added]
+    unlabeled = [item for item in dataset.split.unlabeled if item.path not in added]
+    split = Split(dataset.split.labeled + joining, unlabeled, dataset.split.origin)
+    return replace(dataset, split=split, added_labels=len(joining), identities=found.dataset.identities)
+
+
+def _check_sides(dataset: Dataset, found: Dataset, request: DataRequest) -> None:
+    if request.needs_labels and len({item.label for item in with_labels(dataset.split.labeled)}) < 2:
+        message = f"The sources in {dataset.image_dir} need labeled images of two classes or more"
+        if leaked := len(dataset.copies.of_target):
+            message += f", besides the {leaked:,} that are copies of target images"
+            if dataset.identities.groups:
+                message += " or share a group with one.\nIf each domain numbers its own groups, give those distinct names"
+        raise SemAlignError(f"{message}.")
+    if dataset.targets and not dataset.test:
+        raise SemAlignError(
+            f"The target {some(dataset.targets)} has no labeled image to test on. Leave out --target-domains."
+        )
+    if unscored := len(found.test) - len(dataset.test):
+        logger.info(f"Test images without a label, which are neither trained on nor scored: {unscored:,}.")
+    report_gaps(dataset.split.labeled + dataset.test, dataset.class_names)
+
+
+def _holding_out(dataset: Dataset, val: list[Item]) -> Dataset:
+    """The dataset with these images held out, and with nothing of their clusters in training."""
+    held, split = set(val), dataset.split
+    (labeled, linked), (unlabeled, more) = (
+        leakage.set_apart([item for item in part if item not in held], val, dataset.identities)
+        for part in (split.labeled, split.unlabeled)
+    )
+    copies = replace(dataset.copies, of_held_out=linked + more)
+    return replace(dataset, split=Split(labeled, unlabeled, split.origin), val=val, copies=copies)
+
+
+def _with_every_label(split: Split) -> Split:
+    unlabeled = split.unlabeled + [item for item in split.labeled if item.label == NO_LABEL]
+    return Split(with_labels(split.labeled), unlabeled, "found")
+
+
+def _split_other(dataset: Dataset, request: DataRequest) -> Dataset:
+    """One of Dassl's datasets has its own held-out images. If it has no unlabeled ones, NUM_LABELED hides labels."""
+    dataset = _holding_out(dataset, dataset.val)
+    pool = dataset.split.labeled
+    if dataset.split.unlabeled or not 0 <= request.num_labeled < len(pool):
+        return replace(dataset, split=_with_every_label(dataset.split))
+    per_class = labels_per_class(request.num_labeled, len(dataset.sources), len(dataset.class_names))
+    return replace(dataset, split=draw_split(sorted(pool), dataset.class_names, per_class, request.seed))
+
+
+def _split_folder(dataset: Dataset, found: Undivided, request: DataRequest) -> Dataset:
+    """Hold images out, unless the data names its own, and hide all but DATASET.NUM_LABELED of the other labels."""
+    hides_labels = request.num_labeled >= 0
+    labeled_domains = len({item.domain for item in with_labels(dataset.train)})
+    if hides_labels and not labeled_domains:
+        raise SemAlignError(
+            f"The sources in {dataset.image_dir} have no labels to draw from. Ask for no number of them."
+        )
+    per_class = labels_per_class(request.num_labeled, labeled_domains, len(dataset.class_names)) if hides_labels else 1
+    # Stored only on request: a file left among the images would hide those added later.
+    name = split_name(found.domains, dataset.sources, dataset.targets, request.num_labeled, request.seed)
+    file = Path(request.split_dir).expanduser().absolute() / name if request.split_dir and hides_labels else None
+    if file and file.exists():
+        given_val = set(found.dataset.val)
+        listed = dataset.train + [item for item in dataset.copies.of_target if item not in given_val]
+        stored = read_split(file, listed, dataset.targets, {item.path for item in dataset.copies.two_labels})
+        return _with_stored_split(dataset, stored, request.val_percent)
+
+    val = dataset.val or hold_out(
+        dataset.train,
+        dataset.identities,
+        request.val_percent,
+        keep=per_class,
+        every_class=request.val_every_class,
+        needs_score=not dataset.test,
+    )
+    dataset = _holding_out(dataset, val)
+    if not hides_labels:
+        return replace(dataset, split=_with_every_label(dataset.split))
+    split = draw_split(dataset.train, dataset.class_names, per_class, request.seed, allow_short=not request.needs_labels)
+    if file:
+        store_split(file, split)
+    return replace(dataset, split=split)
+
+
+def _with_stored_split(dataset: Dataset, stored: Split, val_share: float) -> Dataset:
+    """The file decides what is trained on, copies of the target aside. The labeled images that it omits are scored."""
+    allowed, identities = set(dataset.train), dataset.identities
+    labeled, unlabeled = ([item for item in part if item in allowed] for part in (stored.labeled, stored.unlabeled))
+    split = replace(_with_every_label(Split(labeled, unlabeled, "")), origin=stored.origin)
+    used = {*labeled, *unlabeled}
+    omitted = dataset.val or [item for item in with_labels(dataset.train) if item not in used and val_share]
+    unseen, linked = leakage.set_apart(omitted, used, identities)
+    val = list({identities.image(item.path): item for item in unseen}.values())
+    copies = replace(dataset.copies, of_held_out=linked + sorted(set(unseen) - set(val)))
+    return replace(dataset, split=split, val=val, copies=copies)

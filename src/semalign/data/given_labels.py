@@ -1,0 +1,177 @@
+"""DATASET.MORE_LABELS: labels that lie over those of the folders or the table, and that a run keeps by content.
+
+A label follows its image through any rename or move, and outlives the table that gave it. The newest word on an image
+wins: a later table, a row that was edited since it was read, or a change to the image's own folder or row.
+"""
+
+import base64
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from semalign import limits
+from semalign.data.contents import Contents
+from semalign.data.duplicates import match
+from semalign.data.identities import Identities, signatures_by_digest
+from semalign.data.label_table import as_on_disk, filled_labels
+from semalign.data.names import Entry, says_unlabeled
+from semalign.data.request import DataRequest
+from semalign.errors import SemAlignError, some, unknown
+from semalign.files import FORMATS, check_format, read_json, write_json
+from semalign.fingerprints import locate
+from semalign.log import logger
+
+LABELS_FILE = "labels.json"  # in a run folder
+
+Rows = dict[str, str]  # a table's filled rows: the label by the path, both as they are written
+
+
+class GivenLabel(NamedTuple):
+    path: str  # where the image was when it got the label
+    digest: str
+    label: str  # empty: the label was taken away
+    replaces: list[str]  # the labels that the folders or the table gave the image then
+    signature: str  # in Base64, to know the image when it has been resized or saved again
+
+
+@dataclass(frozen=True)
+class GivenLabels:
+    labels: list[GivenLabel] = field(default_factory=list)
+    tables: dict[str, Rows] = field(default_factory=dict)  # by absolute path, each as it was last read
+
+    def write(self, file: Path, run: Path, root: Path) -> None:
+        places = {"run": str(run.absolute()), "root": str(root)}
+        write_json(file, {"format": FORMATS["run folder"], **places, "labels": self.labels, "tables": self.tables}, None)
+
+    @classmethod
+    def read(cls, file: Path, root: Path) -> "GivenLabels":
+        """A table that lay in the run folder, or among the images, is sought where those are now."""
+        content = read_json(file, limits.LIST_BYTES)
+        check_format("run folder", content.get("format"), file)
+
+        def moved(table: Path) -> Path:
+            if table.is_relative_to(content["run"]):
+                return file.parent.absolute() / table.relative_to(content["run"])
+            return root / table.relative_to(content["root"]) if table.is_relative_to(content["root"]) else table
+
+        try:
+            tables = {str(moved(Path(table))): dict(rows) for table, rows in content["tables"].items()}
+            return cls([GivenLabel(*row) for row in content["labels"]], tables)
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise SemAlignError(f"{file} is damaged. Move it away, and give its tables again.") from None
+
+
+class Relabeling:
+    """Reads DATASET.MORE_LABELS in order. `by_path` then has the labels in force, and `kept` what a run stores.
+
+    With `rereads`, the rows that were added to a run's tables or changed there, since it read them, count too.
+    """
+
+    def __init__(
+        self, contents: Contents, identities: Identities, request: DataRequest, classes: Collection[str], *, rereads: bool
+    ) -> None:
+        self._contents, self._identities, self._request = contents, identities, request
+        self._classes = {name.casefold(): name for name in classes}
+        self._files: dict[str, list[Entry]] = defaultdict(list)  # by image
+        for entry in contents.entries if request.more_labels else ():
+            self._files[identities.image(entry.path)].append(entry)
+        self._paths = {entry.path for files in self._files.values() for entry in files}
+        self._of_images: dict[str, GivenLabel] = {}
+        self._of_absent_images: dict[str, GivenLabel] = {}  # by digest; they may come back
+        self._tables: dict[str, Rows] = {}
+
+        for name in request.more_labels:
+            file = Path(locate(name, str(contents.root))).absolute()
+            if file.name == LABELS_FILE:
+                self._take_kept(GivenLabels.read(file, contents.root), rereads)
+            elif not file.exists() and file.name in (Path(table).name for table in self._tables):
+                logger.warning(f"{name} is not there, so the labels that the run has kept of it are used.")
+            else:
+                self._take_table(file, read_before=None)
+        self.by_path = {
+            entry.path: self._class_named(given.label, f"The label that the run has kept for {given.path}")
+            for image, given in self._of_images.items()
+            for entry in self._files[image]
+        }
+        self.kept = GivenLabels([*self._of_absent_images.values(), *self._of_images.values()], self._tables)
+
+    @property
+    def entries(self) -> list[Entry]:
+        labels = self.by_path
+        return [e._replace(class_name=labels[e.path]) if e.path in labels else e for e in self._contents.entries]
+
+    def _take_kept(self, kept: GivenLabels, rereads: bool) -> None:
+        images, outdated = self._images_of(kept.labels), []
+        for given in kept.labels:
+            if given.digest not in images:
+                self._of_absent_images[given.digest] = given
+            for image in images.get(given.digest, ()):
+                now, then = set(self._own_labels(image)), set(given.replaces)
+                if now <= then and bool(now) == bool(then):
+                    self._of_images[image] = given
+                elif now != {given.label}:
+                    outdated.append(self._files[image][0].path)
+        logger.info(f"The run keeps {len(self._of_images):,} labels that it was given earlier.")
+        if outdated:
+            logger.info(f"The folders or the table have relabeled these since, and that wins: {some(outdated, 3)}.")
+        self._tables |= kept.tables
+        for table, rows in kept.tables.items():
+            if rereads and Path(table).is_file():
+                self._take_table(Path(table), read_before=rows)
+
+    def _images_of(self, labels: list[GivenLabel]) -> dict[str, set[str]]:
+        """By a label's digest, the images here that it is of: the files with those bytes, or else their copies."""
+        digests, images = self._contents.digests, defaultdict(set)
+        for path in self._paths:
+            images[digests[path]].add(self._identities.image(path))
+        found = {given.digest: images[given.digest] for given in labels if given.digest in images}
+        absent = {g.digest: base64.b64decode(g.signature) for g in labels if g.signature and g.digest not in found}
+        if absent and self._request.separate_copies is True:
+            copies = match(absent, signatures_by_digest(self._contents.root, digests, self._request))
+            found |= {digest: set().union(*(images[each] for each in theirs)) for digest, theirs in copies.items()}
+        return found
+
+    def _take_table(self, table: Path, read_before: Rows | None) -> None:
+        """A blank cell says nothing, and `unlabeled` takes a label away."""
+        rows, root = filled_labels(table, self._request.columns), self._contents.root
+        labels: dict[str, tuple[str, str]] = {}  # a path and its label, by image
+        for written, label in rows:
+            if read_before and read_before.get(written) == label:
+                continue
+            path = as_on_disk(root, written if written in self._paths else _unmarked(written))
+            if path not in self._paths or not self._contents.digests[path]:
+                raise SemAlignError(f"{table} labels {written!r}, which is no image of {root}. Delete that row.")
+            name = self._class_named(label, str(table))
+            first, first_name = labels.setdefault(self._identities.image(path), (path, name))
+            if first_name != name:
+                copy = "" if first == path else f" and its copy {first!r}"
+                raise SemAlignError(f"{table} gives {written!r}{copy} two labels. An image takes one: keep one row.")
+        if not rows and read_before is None:
+            logger.warning(f"{table} has no label filled in. Was it saved under another name?")
+        digests = {path: self._contents.digests[path] for path, _ in labels.values()}
+        signatures = signatures_by_digest(root, digests, self._request)
+        for image, (path, name) in labels.items():
+            signature = base64.b64encode(signatures.get(digests[path], b"")).decode()
+            self._of_images[image] = GivenLabel(path, digests[path], name, self._own_labels(image), signature)
+        self._tables[str(table)] = dict(rows)
+
+    def _own_labels(self, image: str) -> list[str]:
+        return sorted({entry.class_name for entry in self._files[image]} - {""})
+
+    def _class_named(self, label: str, where: str) -> str:
+        known: Mapping[str, str] = self._classes
+        if name := known.get(label.casefold()) or known.get(_unmarked(label).casefold()):
+            return name
+        if not label or says_unlabeled(label):
+            return ""
+        raise SemAlignError(
+            f"{where}: {unknown('class', label, sorted(known.values()))}\n"
+            "Give that image another label in a table. For a new class, name all classes with --classes or DATASET.CLASSES."
+        )
+
+
+def _unmarked(cell: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from running it."""
+    return cell.removeprefix("'")
