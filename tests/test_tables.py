@@ -2,12 +2,17 @@
 
 import csv
 import io
+import re
 import unicodedata
 import zipfile
 
 import openpyxl
 import pytest
-from support import paths, read, refusal, run, train
+from support import OWN, config, paths, read, refusal, run, train
+
+from semalign.data.contents import read_contents
+from semalign.data.label_table import filled_labels, is_for_review
+from semalign.data.request import DataRequest
 
 TABLE = """path,label,domain
 a/cat/0.png,éléphant,x
@@ -23,7 +28,7 @@ def with_table(own_images):
 
     def read_table(content, changes=None, name="labels.csv"):
         (own_images / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read(own_images, {"DATASET.TABLE": name} | (changes or {}))
+        return read(own_images, {"DATASET.TABLE": name, "DATASET.UNLISTED": "ignore"} | (changes or {}))
 
     return read_table
 
@@ -115,7 +120,7 @@ def test_the_sample_tables_give_the_clean_ones_result(real_data):
     tables = sorted((real_data / "cases/tables").iterdir())
     assert len(tables) > 1
     for table in tables:
-        dataset = read(real_data / "pacs/images", {"DATASET.TABLE": table})
+        dataset = read(real_data / "pacs/images", {"DATASET.TABLE": table, "DATASET.UNLISTED": "ignore"})
         assert (len(dataset.class_names), len(dataset.split.labeled), len(dataset.split.unlabeled)) == (2, 8, 4)
 
 
@@ -201,3 +206,268 @@ def test_a_relative_table_is_found_from_another_folder(own_images, tmp_path, mon
     monkeypatch.chdir(own_images / "a")
     run("visualize", tmp_path / "run")
     assert (tmp_path / "run/figures/confusion.png").exists()
+
+
+def put(root, *names):
+    """Files that are named like images. Reading a table decodes none."""
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(name)
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "root").mkdir()
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def contents_of(root):
+    def contents(text, **keys):
+        (root / "labels.csv").write_text(text)
+        changes = {f"DATASET.{key}": value for key, value in ({"TABLE": "labels.csv"} | keys).items()}
+        return read_contents(DataRequest.from_config(config(root, changes, base=OWN)))
+
+    return contents
+
+
+@pytest.fixture
+def entries_of(root, contents_of):
+    """Of a table of cats and dogs by turns, with these columns. Bars separate a column's cells."""
+
+    def entries(columns, **keys):
+        rows = list(zip(*(cells.split("|") for cells in columns.values()), strict=True))
+        put(root, *(f"{number}.png" for number in range(len(rows))))
+        lines = [",".join([f"{number}.png", ["cat", "dog"][number % 2], *row]) for number, row in enumerate(rows)]
+        return contents_of("\n".join([",".join(["path", "label", *columns]), *lines]), **keys).entries
+
+    return entries
+
+
+def groups_of(entries):
+    """A letter for each row: the same for one group, and a dash for none."""
+    groups = list(dict.fromkeys(entry.group for entry in entries if entry.group))
+    return "".join("abcdefgh"[groups.index(entry.group)] if entry.group else "-" for entry in entries)
+
+
+def parts_of(entries):
+    return " ".join(entry.part or "-" for entry in entries)
+
+
+def offered_columns(message):
+    return re.search(r'DATASET\.COLUMNS "(.*?)"', message)[1]
+
+
+@pytest.mark.parametrize(
+    "name", ["patient_id", "PatientID", "Patient No.", "subject", "case", "StudyInstanceUID", "lesion_id", "video"]
+)
+@pytest.mark.parametrize("named", ["[]", "[path,label]", "[path,label,none,none]"])
+def test_a_group_column_is_found(entries_of, said, name, named):
+    assert groups_of(entries_of({name: "1|1|2|2|3|3"}, COLUMNS=named)) == "aabbcc"
+    assert f"Groups, from the table's '{name}': 3." in said()
+
+
+@pytest.mark.parametrize(
+    ("columns", "groups"),
+    [
+        ({"patient": "7|7.0| 007 |P1|p01|8"}, "aaabbc"),
+        ({"patient": "1|1|2||n/a|unknown"}, "aab---"),
+        ({"slide": "s1|s2|s3|s4|s5|s6", "patient": "1|1|2|2|3|3"}, "aabbcc"),
+        ({"slide": "s1|s2|s2|s3|s4|s5", "patient": "1|1|2|2|3|3"}, "aaaabb"),
+        ({"patient": "1|1|2|||", "slide": "5|6|7|7|1|1"}, "aabbcc"),
+        ({"patient": "1|1|2|2|3|3", "slide": "1|2|2|1|1|2"}, "aabbcc"),
+        ({"patient": "1|2|3|4|5|6", "study": "x|x|y|y|z|z"}, "aabbcc"),
+        ({"group": "x|y|x|y|x|y"}, "------"),
+        ({"study": "x|x|x|x|x|x"}, "------"),
+        ({"study": "x|x|x|y|y|y", "site": "n|n|n|s|s|s"}, "------"),
+        ({"group": "train|train|train|train|test|test"}, "------"),
+        ({"patient_age": "1|1|2|2|3|3", "age_group": "1|1|2|2|3|3"}, "------"),
+    ],
+)
+def test_what_is_one_group(entries_of, columns, groups):
+    assert groups_of(entries_of(columns)) == groups
+
+
+def test_patients_are_groups_even_with_one_label_a_class(root, contents_of):
+    put(root, "0.png")
+    assert groups_of(contents_of("path,label,patient\n0.png,cat,1\n1.png,dog,2\n2.png,,3\n3.png,,3").entries) == "abcc"
+
+
+def test_an_image_in_two_groups_joins_them(root, contents_of):
+    put(root, "0.png")
+    table = "path,label,lesion\n0.png,cat,1\n0.png,cat,2\n1.png,dog,2\n2.png,dog,3"
+    assert groups_of(contents_of(table).entries) == "aab"
+
+
+def test_the_group_column_is_named_or_turned_off(entries_of):
+    columns = {"patient": "1|1|2|2", "Farm Name": "x|y|y|y"}
+    assert groups_of(entries_of(columns, GROUP="farm_name")) == "abbb"
+    assert groups_of(entries_of(columns, GROUP="none")) == "----"
+    assert "Choose from path, label, patient, Farm Name" in refusal(entries_of, columns, GROUP="barn")
+
+
+@pytest.mark.parametrize(
+    ("columns", "parts"),
+    [
+        ({"Usage": "Training|PublicTest|PrivateTest"}, "train test test"),
+        ({"split": "|n/a|test"}, "train train test"),
+        ({"split": "train|id_val|ood_test"}, "train val test"),
+        ({"data_split": "trainval|testA|held-out"}, "train test test"),
+        ({"split": "test|Test|TEST"}, "test test test"),
+        ({"dataset": "coco_train|coco_train|coco_val"}, "train train val"),
+        ({"anything": "train|val|test"}, "train val test"),
+        ({"dataset": "train|train|train", "split": "train|val|val"}, "train val val"),
+        ({"source": "train|train|test", "is_val": "0|1|0"}, "train val test"),
+        ({"is_valid": "False|FALSE|True"}, "train train val"),
+        ({"isTest": "0.0||1.0"}, "train train test"),
+        ({"is_training_image": "yes|Y|no"}, "train train test"),
+        ({"holdout": "||x"}, "train train test"),
+        ({"holdout": "||holdout"}, "train train test"),
+        ({"is_train": "1|0|0", "is_valid": "0|1|0"}, "train val test"),
+        ({"split": "train|train|train"}, "- - -"),
+        ({"dataset": "isic|ham|mnist_test", "part": "valve|test tube|arm", "phase": "pre-test|post-test|2"}, "- - -"),
+        ({"usage": "Casual|Sports|", "mode": "train|bus|car", "fold": "0|1|2", "invalid": "0|0|1"}, "- - -"),
+        ({"test": "PCR|PCR|swab", "val": "0|1|2.5", "status": "valid|valid|invalid"}, "- - -"),
+    ],
+)
+def test_reserved_rows_are_honoured(entries_of, columns, parts):
+    assert parts_of(entries_of(columns)) == parts
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"split": "0|1|2"},
+        {"partition": "0|0|1"},
+        {"set": "1|2|3"},
+        {"split": "train|train|query"},
+        {"split": "train|not_test|test"},
+        {"split": "train||test"},
+        {"split": "True|True|False"},
+        {"dataset": "train|extra|test"},
+        {"is_test": "0|1|2"},
+        {"test": "no|yes|maybe"},
+    ],
+)
+def test_a_split_that_is_not_understood_is_refused_with_a_cure_that_works(entries_of, columns):
+    columns = columns | {"site": "n|n|s"}
+    entries = entries_of(columns, COLUMNS=offered_columns(refusal(entries_of, columns)))
+    assert (parts_of(entries), [entry.domain for entry in entries]) == ("- - -", ["n", "n", "s"])
+
+
+@pytest.mark.parametrize(
+    ("columns", "parts"),
+    [
+        ({"split1": "train|test", "split2": "test|train"}, "train test"),
+        ({"is_valid": "0|1|1|1|1|1"}, "train val val val val val"),
+    ],
+)
+def test_a_doubtful_split_column_is_read_once_it_is_named(entries_of, columns, parts):
+    assert parts_of(entries_of(columns, COLUMNS=offered_columns(refusal(entries_of, columns)))) == parts
+
+
+def test_a_split_called_unlabeled_has_no_labels(entries_of):
+    entries = entries_of({"split": "labeled|labeled|unlabeled|test"})
+    assert [entry.class_name for entry in entries] == ["cat", "dog", "", "dog"]
+    assert parts_of(entries) == "train train - test"
+
+
+def test_the_log_names_the_columns_that_are_not_read(entries_of, said):
+    entries_of({"age": "1|2", "split": "train|test", "notes": "|"})
+    assert said().splitlines() == [
+        "Splits, from the table's 'split': 1 train, 1 test.",
+        "Columns of labels.csv that are not read: 'age', 'notes'.",
+    ]
+
+
+LISTED = "path,label\nx/0.png,cat\nx/1.png,dog\n"
+
+
+def test_omitted_images_serve_as_unlabeled(root, contents_of, said, monkeypatch):
+    put(root, "x/0.png", "x/1.png", "x/2.png", "more/3.png", "test/4.png")
+    contents = contents_of(LISTED)
+    assert [entry[:2] for entry in contents.entries[2:]] == [("more/3.png", ""), ("x/2.png", "")]
+    assert all(contents.digests[entry.path] for entry in contents.entries)
+    assert re.search(r"omits: 3\.\n.*unlabeled: 2 .*\n.*named like test .*: 1 \(test/4.png\)", said())
+    assert contents_of(LISTED, UNLISTED="unlabeled").unlisted_used == ["more/3.png", "test/4.png", "x/2.png"]
+    monkeypatch.delattr("semalign.data.unlisted.list_folder")
+    assert len(contents_of(LISTED, UNLISTED="ignore").entries) == 2
+
+
+@pytest.mark.parametrize(
+    ("table", "omitted", "reason"),
+    [
+        (LISTED, "val2017/y/2.png", "folder is named like test"),
+        (LISTED, "testA/2.png", "folder is named like test"),
+        (LISTED, "x/test_2.png", "named like test"),
+        (LISTED, "x/masks/0.png", "masks"),
+        (LISTED, "x/0_mask.png", "masks"),
+        (LISTED, "x/0.jpg", "another ending"),
+        (LISTED, "x/2.dcm", "DICOM"),
+        ("path,label,split\nx/0.png,cat,train\nx/1.png,dog,val", "x/2.png", "validation rows"),
+        ("path,label,split\nx/0.png,cat,train\ny/cat/1.png,dog,test", "y/dog/2.png", "validation rows"),
+        ("path,label,split\nx/0.png,cat,test\nx/1.png,dog,test", "y/2.png", "all for scoring"),
+        ("path,label,site\nx/0.png,cat,far\ny/1.png,dog,near", "x/2.png", "target"),
+        ("path,label,site\nx/0.png,cat,north\nx/1.png,dog,south", "x/2.png", "domain"),
+        ("path,label,site\nx/0.png,cat,north\nx/1.png,dog,north", "y/2.png", "domain"),
+        ("path,label,case\nx/0.png,cat,1\nx/1.png,cat,2", "x/2.png", "groups"),
+    ],
+)
+def test_an_omitted_image_that_may_be_for_scoring_is_left_out(root, contents_of, table, omitted, reason):
+    put(root, omitted, *(line.partition(",")[0] for line in table.splitlines()[1:]))
+    contents = contents_of(table, TARGET_DOMAINS="far")
+    ((given_reason, left_out),) = contents.unlisted_left_out.items()
+    assert (len(contents.entries), left_out, reason in given_reason) == (2, [omitted], True)
+    assert contents_of(table, UNLISTED="unlabeled").entries[2].path == omitted
+
+
+def test_an_omitted_image_has_the_domain_of_its_folder(root, contents_of):
+    put(root, "x/0.png", "y/1.png", "y/2.png", "z/3.png")
+    table = "path,label,site,split\nx/0.png,cat,north,test\ny/1.png,dog,south,train"
+    assert contents_of(table).entries[2:] == [("y/2.png", "", "south", "train", "")]
+    assert [entry.domain for entry in contents_of(table, UNLISTED="unlabeled").entries[2:]] == ["south", "unlisted"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "used"),
+    [
+        ("test.csv", "path,label\nx/2.png,3", ["x/3.png"]),
+        ("sample_submission.csv", "id,label\n2,cat", ["x/3.png"]),
+        ("x/metadata.tsv", "file\n2.PNG", ["x/3.png"]),
+        ("lists/val.txt", "/data/x/2.png 0", ["x/3.png"]),
+        ("test.json", '[{"file": "x\\\\2.png"}]', ["x/3.png"]),
+        ("test.xlsx", "not a workbook", []),
+        ("test.csv", "path\ny/2.png", ["x/2.png", "x/3.png"]),
+        ("unlabeled.csv", "path\nx/2.png", ["x/2.png", "x/3.png"]),
+        ("suggestions.csv", "number,path,label,guess,probability\n1,x/2.png,,cat,1", ["x/2.png", "x/3.png"]),
+    ],
+)
+def test_an_image_that_another_table_lists_is_left_out(root, contents_of, name, text, used):
+    put(root, "x/0.png", "x/1.png", "x/2.png", "x/3.png", name)
+    (root / name).write_text(text)
+    assert contents_of(LISTED).unlisted_used == used
+    assert contents_of(LISTED, MORE_LABELS=[name]).unlisted_used == ["x/2.png", "x/3.png"]
+
+
+@pytest.mark.parametrize(
+    "spelling", ["././x/1.png", "X/1.PNG", "{root}/x/1.png", "../root/x/1.png", "x//1.png", "link/1.png", "alias.png"]
+)
+def test_a_listed_image_does_not_come_back_under_another_spelling(root, contents_of, spelling):
+    put(root, "y/0.png", "x/1.png", "x/2.png")
+    (root / "link").symlink_to("x")
+    (root / "alias.png").symlink_to("x/1.png")
+    if spelling == "X/1.PNG":  # where case counts, no link leads to this spelling
+        (root / "alias.png").unlink()
+    contents = contents_of(f"path,label,split\ny/0.png,cat,train\n{spelling.format(root=root)},dog,test")
+    assert contents.unlisted_used == []
+    assert contents.unlisted_left_out == {"their folder holds test or validation rows": ["link/2.png"]}
+
+
+def test_a_table_with_columns_of_its_own(tmp_path):
+    own, review = tmp_path / "own.csv", tmp_path / "review.csv"
+    own.write_text('"scan","finding"\n"0.png","cat"\n"1.png",""\n')
+    review.write_text("number,path,label,domain,guess,probability\n1,0.png,dog,all,cat,0.5\n")
+    assert (is_for_review(own), is_for_review(review)) == (False, True)
+    assert filled_labels(own, ["scan", "finding", "site"]) == [("0.png", "cat")]
+    assert filled_labels(review, ["scan", "finding"]) == [("0.png", "dog")]
+    assert "must name the columns" in refusal(filled_labels, own)

@@ -1,18 +1,22 @@
-"""What a user's folder holds: each image's label, domain and part, from its folders or from a table."""
+"""What a user's folder holds: each image's label, domain, split and group, from its folders or from a table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from semalign.config.option import AUTO
+from semalign.data.columns import NO_COLUMN
 from semalign.data.digests import file_digests
+from semalign.data.groups import describe_groups
 from semalign.data.label_table import as_on_disk, read_label_table
 from semalign.data.layouts import find_layout, read_layout
 from semalign.data.listing import list_folder
-from semalign.data.names import ONE_DOMAIN, Entry, check_spellings, missing_labels, part_named
+from semalign.data.names import Entry, check_spellings, missing_labels
 from semalign.data.request import DataRequest
+from semalign.data.unlisted import find_unlisted, report_unlisted
 from semalign.errors import SemAlignError, some
 from semalign.fingerprints import locate
+from semalign.log import logger
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,9 @@ class Contents:
     digests: dict[str, str]
     layout: str  # empty for a table
     passed_over: list[str]
+    # The images under the root that a table omits: those among the entries, and the others by the reason.
+    unlisted_used: list[str] = field(default_factory=list)
+    unlisted_left_out: dict[str, list[str]] = field(default_factory=dict)
 
     @cached_property
     def domains(self) -> list[str]:
@@ -37,15 +44,19 @@ def read_contents(request: DataRequest) -> Contents:
         if request.layout not in (AUTO, ""):
             raise SemAlignError("DATASET.TABLE takes the place of the folders. Leave out DATASET.LAYOUT.")
         where, layout, passed_over = Path(locate(request.table, request.root)), "", list[str]()
-        entries = read_label_table(where, request.columns, literal=literal)
-        entries = [entry._replace(path=as_on_disk(root, entry.path)) for entry in entries]
-        if not request.columns:
-            entries = _with_domains_as_parts(entries)
+        entries = read_label_table(where, request.columns, group=request.group, literal=literal)
+        entries = [each if each.path.isascii() else each._replace(path=as_on_disk(root, each.path)) for each in entries]
     else:
+        _refuse_table_settings(request)
         paths, passed_over = list_folder(root, request.suffixes)
         is_guessed, needs_labels = request.layout in (AUTO, ""), request.needs_labels and not request.more_labels
-        layout = find_layout(root, paths, needs_labels=needs_labels) if is_guessed else request.layout
+        domains = [*request.source_domains, *request.target_domains]
+        layout = find_layout(root, paths, needs_labels=needs_labels, domains=domains) if is_guessed else request.layout
         entries = read_layout(root, paths, layout, literal=literal, needs_labels=needs_labels)
+        if request.group.casefold() == NO_COLUMN:
+            entries = [entry._replace(group="") for entry in entries]
+        elif "group" in layout.split("/"):
+            logger.info(describe_groups(entries, f"the level 'group' of the folders {layout}"))
 
     if not literal and (missing := missing_labels({entry.class_name for entry in entries}, where) - {""}):
         entries = [entry._replace(class_name="") if entry.class_name in missing else entry for entry in entries]
@@ -53,16 +64,28 @@ def read_contents(request: DataRequest) -> Contents:
     check_spellings({entry.domain for entry in entries}, "domains", where, only_case=literal)
 
     digests = file_digests(root, (entry.path for entry in entries), use_cache=bool(request.cache))
-    if request.table and not any(digests.values()):
+    if not request.table:
+        return Contents(root, entries, digests, layout, passed_over)
+    if not any(digests.values()):
         raise SemAlignError(
             f"None of the {len(digests):,} images of {where} is in {root}: {some(digests, 3)}.\n"
             "The table's paths start at --root; check it."
         )
-    return Contents(root, entries, digests, layout, passed_over)
+    unlisted = find_unlisted(root, where, entries, request)
+    report_unlisted(root, unlisted)
+    if used := [entry.path for entry in unlisted.used]:
+        digests |= file_digests(root, used, use_cache=bool(request.cache))
+    return Contents(root, entries + unlisted.used, digests, layout, passed_over, used, unlisted.left_out)
 
 
-def _with_domains_as_parts(entries: list[Entry]) -> list[Entry]:
-    parts = {domain: part_named(domain) for domain in {entry.domain for entry in entries}}
-    if not all(parts.values()) or "train" not in parts.values():
-        return entries
-    return [entry._replace(domain=ONE_DOMAIN, part=parts[entry.domain]) for entry in entries]
+def _refuse_table_settings(request: DataRequest) -> None:
+    if request.group.casefold() not in (AUTO, NO_COLUMN, ""):
+        raise SemAlignError(
+            f"DATASET.GROUP names the column {request.group!r}, but there is no table. Add DATASET.TABLE, or set "
+            "DATASET.GROUP auto.\nFolders give groups by a level of DATASET.LAYOUT, as in class/group."
+        )
+    if request.unlisted == "unlabeled":
+        raise SemAlignError(
+            "DATASET.UNLISTED is for the images that a table omits, but there is no table. Add DATASET.TABLE, or set "
+            "DATASET.UNLISTED auto.\nAmong folders, unlabeled images go in one that is named 'unlabeled'."
+        )

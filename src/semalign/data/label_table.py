@@ -1,201 +1,89 @@
-"""A table of path, label and domain, as people and spreadsheets save it."""
+"""A table of images with their labels, and perhaps their domains, splits and groups."""
 
-import csv
-import io
-import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
-from bs4 import UnicodeDammit
-
-from semalign import limits
+from semalign.config.option import AUTO
+from semalign.data.columns import ROLES, Table, find_header, open_table
+from semalign.data.groups import Groups, describe_groups, read_groups
 from semalign.data.listing import clean_path
-from semalign.data.names import ONE_DOMAIN, Entry, clean_name, part_named, words_of
-from semalign.data.workbook import WORKBOOK_SUFFIXES, read_sheets
+from semalign.data.names import DECIMAL, ONE_DOMAIN, Entry, Part, clean_name, is_blank, part_named, whole_number
+from semalign.data.split_columns import Splits, read_splits
 from semalign.errors import SemAlignError, some
-from semalign.files import read_bytes
+from semalign.log import logger
 
-Row = tuple[int, list[str]]  # its line, and its cells
-
-# After a byte-order mark, in this order. Detectors that go by statistics misread short tables, even in UTF-8.
-_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
-_HEADER_WITHIN = 50  # rows
-_DECIMAL = re.compile(r"-?\d{1,15}([.,]\d+|([.,]\d+)?[eE][+-]\d\d)")
-_ROLES = ("path", "label", "domain")
-NO_COLUMN = "none"
-# Without spaces and case. A later line counts only where no column has a name of an earlier one.
-_HEADERS = {
-    "path": [
-        "path",
-        "filepath imagepath imgpath relativepath fullpath paths",
-        "filename imagefile imagefilename imagename imgname fname file files filenames",
-        "image img images picture photo",
-        "imageid name id",
-    ],
-    "label": [
-        "label labels labelname labelid class classes classname classlabel classid category categoryname categoryid",
-        "target groundtruth gt annotation tag species breed diagnosis",
-        "y",
-    ],
-    "domain": [
-        "domain",
-        "domains domainname domainid site siteid source hospital center centre environment env",
-        "camera scanner device location style",
-    ],
-    "part": ["split set subset partition part phase usage dataset"],
-}
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
-def read_label_table(path: Path, column_names: Sequence[str] = (), *, literal: bool = False) -> list[Entry]:
-    """`column_names` are those of the path, the label, the domain and the part; else the usual ones are sought."""
-    columns, header, rows = _find_table(path, column_names)
-    cells = {role: [_cell(row, at) for _, row in rows] for role, at in columns.items()}
-    labels = _as_names(cells["label"], literal)
-    domains = _as_names(cells.get("domain", [ONE_DOMAIN] * len(rows)), literal)
-    parts = list(map(part_named, cells["part"])) if "part" in cells else [None] * len(rows)
+def read_label_table(
+    path: Path, column_names: Sequence[str] = (), *, group: str = AUTO, literal: bool = False
+) -> list[Entry]:
+    """`column_names` is DATASET.COLUMNS, and `group` is DATASET.GROUP. The log says how the columns were read."""
+    table, columns = open_table(path, column_names)
+    if not table.rows:
+        raise SemAlignError(f"{path} has no rows below its header. List the images there.")
+    for index, (_, row) in enumerate(table.rows):
+        if len(row) > len(table.header) and any(map(str.strip, row[len(table.header) :])):
+            raise SemAlignError(
+                f"{table.where(index)} has more cells than the header. Put quotes around text with a comma."
+            )
+    paths = list(map(clean_path, table.column(columns["path"])))
+    labels = _as_names(table.column(columns["label"]), literal)
+    domains = _as_names(table.column(columns["domain"]), literal) if "domain" in columns else [ONE_DOMAIN] * len(paths)
+
+    no_label = {""} if literal else set(filter(is_blank, set(labels)))
+    has_label = [label not in no_label for label in labels]
+    splits = read_splits(table, columns, has_label, search=len(column_names) < len(ROLES))
+    for index in splits.unlabeled_rows:
+        labels[index] = ""
+    if not column_names and _are_splits(set(domains)):
+        parts = list(map(_more_reserved, splits.parts, map(part_named, domains)))
+        splits = splits._replace(parts=parts, columns=[*splits.columns, columns["domain"]])
+        domains = [ONE_DOMAIN] * len(paths)
+    groups = read_groups(table, group, {*columns.values(), *splits.columns}, paths, labels, domains)
 
     entries: dict[str, Entry] = {}
-    for (line, row), *values in zip(rows, map(clean_path, cells["path"]), labels, domains, parts, strict=True):
-        entry, where = Entry(*values), f"{path}, line {line}"
-        if row == header:  # tables that were joined end to end
-            continue
-        if any(cell.strip() for cell in row[len(header) :]):
-            raise SemAlignError(f"{where} has more cells than the header. Put quotes around text with a comma.")
+    for index, entry in enumerate(map(Entry, paths, labels, domains, splits.parts, groups.names)):
         if not entry.path or not entry.domain:
-            raise SemAlignError(f"{where} has no {'domain' if entry.path else 'path'}. Fill it in, or delete the row.")
-        if re.search(r"[\x00-\x1f\x7f-\x9f]", "".join(entry[:3])):
-            raise SemAlignError(f"{where} has a control character, in {entry[:3]}. Remove it.")
-        if "part" in cells and not entry.part and entry.class_name:
-            raise SemAlignError(f"{where} is in no part. Write train, val or test under '{header[columns['part']]}'.")
+            missing = "domain" if entry.path else "path"
+            raise SemAlignError(f"{table.where(index)} has no {missing}. Fill it in, or delete the row.")
+        if _CONTROL_CHARACTER.search("".join(entry[:3])):
+            raise SemAlignError(f"{table.where(index)} has a control character, in {entry[:3]}. Remove it.")
         if entries.setdefault(entry.path, entry) != entry:
             raise SemAlignError(
-                f"{where} lists {entry.path} again, with another label or domain. An image takes one: keep one row."
+                f"{table.where(index)} lists {entry.path} again, with another label, domain or split. "
+                "An image takes one: keep one row."
             )
-    if not entries:
-        raise SemAlignError(f"{path} has no rows below its header. List the images there.")
+    _report_columns(table, columns, splits, groups, list(entries.values()))
     return list(entries.values())
 
 
 def header_of(path: Path) -> list[str]:
-    return [cell.strip().casefold() for cell in _find_table(path, ())[1]]
-
-
-def filled_labels(path: Path) -> list[tuple[str, str]]:
-    """The path and the label of each row that has a label, whatever else the table holds."""
-    columns, header, rows = _find_table(path, ())
-    paths, labels = ([_cell(row, columns[role]) for _, row in rows if row != header] for role in ("path", "label"))
-    return [pair for pair in zip(map(clean_path, paths), _as_names(labels, False), strict=True) if pair[1]]
-
-
-def _cell(row: list[str], at: int) -> str:
-    return row[at] if at < len(row) else ""
-
-
-def _find_table(path: Path, column_names: Sequence[str]) -> tuple[dict[str, int], list[str], list[Row]]:
-    """The place of each column, the header, and the rows below it. Titles above it are passed over."""
-    first_row = None
-    for rows in _readings(path):
-        for _, header in itertools.islice(rows, _HEADER_WITHIN):
-            first_row = first_row or header
-            places = _named_places(header, column_names) if column_names else _usual_places(header)
-            if places["path"] and places["label"]:
-                below = list(rows)
-                return _choose_columns(places, header, below, path, named=len(column_names)), header, below
-    raise SemAlignError(
-        f"A row of {path} must name the columns {some(column_names or _ROLES)}; the first is "
-        f"{','.join(first_row or [])[:80]!r}.\nAdd such a row, or name yours in DATASET.COLUMNS."
-    )
-
-
-def _readings(path: Path) -> Iterator[Iterator[Row]]:
-    """Each sheet of a workbook, or a text under each separator: the right one has the header."""
-    if path.suffix.lower() in WORKBOOK_SUFFIXES:
-        yield from (_filled(enumerate(rows, start=1)) for rows in read_sheets(path))
-        return
-    decoded = UnicodeDammit(read_bytes(path, limits.LIST_BYTES), user_encodings=_ENCODINGS)
-    text = decoded.unicode_markup or ""
-    if decoded.original_encoding in _ENCODINGS[1:] and (garbled := re.search(r"[^\x00-\x7f]{3,}", text)):
-        raise SemAlignError(f"{path} has {garbled[0][:20]!r}, so it is in another code page. Save it as UTF-8.")
-    for separator in sorted(",;\t|", key=text[:10_000].count, reverse=True):
-        yield _filled(_csv_rows(text, separator, path))
-
-
-def _csv_rows(text: str, separator: str, path: Path) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=True)
+    """The column names in lower case; empty if the table cannot be read by the usual names."""
     try:
-        for row in reader:
-            yield reader.line_num, row
-    except csv.Error as error:
-        raise SemAlignError(f"{path}, line {reader.line_num}, is not valid CSV: {error}.") from None
+        return [cell.strip().casefold() for cell in find_header(path)[0]]
+    except SemAlignError:
+        return []
 
 
-def _filled(rows: Iterator[Row]) -> Iterator[Row]:
-    return (row for row in rows if any(cell.strip() for cell in row[1]))
+def is_for_review(path: Path) -> bool:
+    """Whether `suggest` or `audit` wrote it. Such a table lists a few images, so it cannot stand for the folders."""
+    return {"number", "guess", "probability"} <= set(header_of(path))
 
 
-def _named_places(header: list[str], column_names: Sequence[str]) -> dict[str, list[int]]:
-    """A column of parts is sought even so: passed over, it would have the test rows trained on."""
-    names, places = [clean_name(cell).casefold() for cell in header], {"part": _usual_places(header)["part"]}
-    for role, wanted in zip(_HEADERS, column_names, strict=False):
-        places[role] = [at for at, name in enumerate(names) if name == clean_name(wanted).casefold()]
-        if not places[role] and (role, wanted) != ("domain", "domain") and wanted != NO_COLUMN:
-            return {"path": [], "label": []}
-    named = {at for role in _ROLES for at in places.get(role, ())}
-    return places | {"part": [at for at in places["part"] if at not in named]}
-
-
-def _usual_places(header: list[str]) -> dict[str, list[int]]:
-    names = ["".join(words_of(cell)) for cell in header]
-
-    def places(usual_names: str) -> list[int]:
-        return [at for usual in usual_names.split() for at, name in enumerate(names) if name == usual]
-
-    return {role: next(filter(None, map(places, ranks)), []) for role, ranks in _HEADERS.items()}
-
-
-def _choose_columns(
-    places: dict[str, list[int]], header: list[str], rows: list[Row], path: Path, *, named: int
-) -> dict[str, int]:
-    """The user has named the columns of the first `named` roles."""
-
-    def column(at: int) -> list[str]:
-        return [_cell(row, at).strip() for _, row in rows]
-
-    def says_the_same(first: int, other: int) -> bool:
-        pairs = set(zip(column(first), column(other), strict=True))
-        return len(pairs) == len(set(column(first))) == len(set(column(other)))
-
-    def is_named(at: int, name: str) -> bool:
-        return header[at].strip().casefold() == name
-
-    if len(labels := places["label"]) > 1 and is_named(labels[0], "label"):  # as with a number beside each name
-        places["label"] = [labels[0], *(at for at in labels[1:] if not says_the_same(labels[0], at))]
-    if not named:
-        # A source or a location with a value for nearly every image is no domain.
-        few = max(10, len(rows) // 2)
-        places["domain"] = [at for at in places["domain"] if is_named(at, "domain") or len(set(column(at))) <= few]
-    if named < len(_HEADERS):
-        places["part"] = [at for at in places["part"] if len(set(map(part_named, set(column(at)))) - {None}) > 1]
-    for role, found in places.items():
-        if len(found) > 1:
-            roles = _HEADERS if role == "part" else _ROLES
-            example = [header[places[each][0]].strip() if places.get(each) else NO_COLUMN for each in roles]
-            raise SemAlignError(
-                f"In {path}, {' or '.join(repr(header[at].strip()) for at in found)} could be the {role}.\n"
-                f'Name the columns of the {", ".join(roles)}, as in DATASET.COLUMNS "{example}".'
-            )
-    return {role: found[0] for role, found in places.items() if found}
-
-
-def _as_names(cells: list[str], literal: bool) -> list[str]:
-    """A column of whole numbers with a gap in it is saved as 1.0 or 1.0e+00, which is the class 1."""
-    names = {cell: clean_name(cell) for cell in set(cells)}
-    numbers = {cell: float(name.replace(",", ".")) for cell, name in names.items() if _DECIMAL.fullmatch(name)}
-    if not literal and all(number.is_integer() for number in numbers.values()):
-        names |= {cell: str(int(number)) for cell, number in numbers.items()}
-    return [names[cell] for cell in cells]
+def filled_labels(path: Path, column_names: Sequence[str] = ()) -> list[tuple[str, str]]:
+    """The path and the label of each row that has a label. `column_names` serve where the usual names do not."""
+    try:
+        table, columns = open_table(path, roles=ROLES[:2])
+    except SemAlignError:
+        if not column_names:
+            raise
+        table, columns = open_table(path, column_names[:2])
+    paths, labels = map(clean_path, table.column(columns["path"])), _as_names(table.column(columns["label"]), False)
+    return [pair for pair in zip(paths, labels, strict=True) if pair[1]]
 
 
 def as_on_disk(root: Path, path: str) -> str:
@@ -204,3 +92,42 @@ def as_on_disk(root: Path, path: str) -> str:
         return path
     spellings = [path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)]
     return next((spelling for spelling in spellings if (root / spelling).exists()), path)
+
+
+def _as_names(cells: list[str], literal: bool) -> list[str]:
+    """A column of whole numbers with a gap in it is saved as 1.0 or 1.0e+00, which is the class 1."""
+    names = {cell: clean_name(cell) for cell in set(cells)}
+    numbers = {cell: whole_number(name) for cell, name in names.items() if DECIMAL.fullmatch(name)}
+    if not literal and all(numbers.values()):
+        names |= numbers
+    return [names[cell] for cell in cells]
+
+
+def _are_splits(domains: set[str]) -> bool:
+    parts = set(map(part_named, domains))
+    return None not in parts and "train" in parts
+
+
+def _more_reserved(first: Part | None, second: Part | None) -> Part | None:
+    return max(first, second, key=[None, "train", "val", "test"].index)
+
+
+def _report_columns(
+    table: Table, columns: dict[str, int], splits: Splits, groups: Groups, entries: list[Entry]
+) -> None:
+    def quoted(places: Sequence[int]) -> str:
+        return some((f"'{table.name(at)}'" for at in places), 20)
+
+    if splits.columns:
+        counts = Counter(entry.part or "train" for entry in entries)
+        sizes = ", ".join(f"{counts[part]:,} {part}" for part in ("train", "val", "test") if counts[part])
+        logger.info(f"Splits, from the table's {quoted(splits.columns)}: {sizes}.")
+    if splits.unlabeled_rows:
+        logger.info(f"Rows whose split says unlabeled, and which get no label: {len(splits.unlabeled_rows):,}.")
+    if groups.columns:
+        logger.info(describe_groups(entries, f"the table's {quoted(groups.columns)}"))
+    for at, reason in groups.rejected.items():
+        logger.info(f"The column {quoted([at])} gives no groups, because it {reason}. DATASET.GROUP can name it.")
+    known = {*columns.values(), *splits.columns, *groups.columns}
+    if others := [at for at in range(len(table.header)) if at not in known and table.name(at)]:
+        logger.info(f"Columns of {table.path.name} that are not read: {quoted(others)}.")

@@ -1,21 +1,30 @@
 """What the levels of a folder of images mean. A layout spells it out, as in `domain/class`."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from pathlib import Path
 
-from semalign.data.names import ONE_DOMAIN, Entry, clean_name, part_mentioned, part_named, says_unlabeled, words_of
+from semalign.data.group_folders import doubt_about_groups
+from semalign.data.groups import group_name
+from semalign.data.names import (
+    COMPANIONS,
+    ONE_DOMAIN,
+    Entry,
+    clean_name,
+    part_mentioned,
+    part_named,
+    says_unlabeled,
+    words_of,
+)
 from semalign.errors import SemAlignError, some
 
-_ROLES = ("domain", "class", "split", "any")  # any other level is the name of the one folder to take there
+_ROLES = ("domain", "class", "split", "group", "any")  # any other level is the name of the one folder to take there
 _PICTURES = {"image", "images", "img", "imgs", "rgb", "jpeg", "photos", "raw"}
-_COMPANIONS = {"mask", "masks", "seg", "segmentation", "segmentations", "annotations", "ann", "labels", "gt", "truth"}
-_COMPANIONS |= {"groundtruth", "depth", "thumbnails", "thumbs"}
 
 
-def find_layout(root: Path, paths: list[str], *, needs_labels: bool = True) -> str:
-    """The usual reading of these folders. Where another is as likely, the choice is the user's."""
+def find_layout(root: Path, paths: list[str], *, needs_labels: bool = True, domains: Collection[str] = ()) -> str:
+    """The usual reading of these folders; where another is as likely, the user chooses. `domains` are those named."""
     folders = Counter(tuple(path.split("/")[:-1]) for path in paths)
     if not needs_labels and folders and all(len(steps) < 2 and all(map(says_unlabeled, steps)) for steps in folders):
         return "any"
@@ -39,13 +48,20 @@ def find_layout(root: Path, paths: list[str], *, needs_labels: bool = True) -> s
 
     for at in free:
         pictures = sorted(name for name in levels[at] if _PICTURES.intersection(words_of(name)))
-        has_companions = any(_COMPANIONS.intersection(words_of(name)) for name in levels[at] - set(pictures[:1]))
+        has_companions = any(COMPANIONS.intersection(words_of(name)) for name in levels[at] - set(pictures[:1]))
         if pictures and len(free) > 1 and (has_companions or (at == free[-1] and len(levels[at]) == 1)):
             chosen = layout(usual([other for other in free if other != at]) | {at: pictures[0]})
             raise SemAlignError(
                 f"In {root}, {some(sorted(levels[at]))} look like kinds of files, not like classes or domains.\n"
                 f"To take {pictures[0]} alone, add DATASET.LAYOUT {chosen}; else DATASET.LAYOUT {layout(usual(free))}."
             )
+    branches = {tuple(steps[at] for at in free) for steps in labeled if len(steps) == depth}
+    if doubt := doubt_about_groups(branches, domains):
+        choices = [
+            f"{layout(dict(zip(free, roles.split('/'), strict=True)))} {meaning}"
+            for roles, meaning in doubt.choices.items()
+        ]
+        raise SemAlignError(f"In {root}, {doubt.cause}.\nAdd DATASET.LAYOUT {'; '.join(choices)}.")
     if len(free) not in (1, 2):
         raise _unexpected(root, "<domain>/<class>/<image> or <class>/<image>", paths[0] if paths else "no images")
     return layout(usual(free))
@@ -57,6 +73,8 @@ def read_layout(
     levels = layout.strip("/").split("/")
     if any(levels.count(role) > 1 for role in ("class", "domain", "split")) or (needs_labels and "class" not in levels):
         raise SemAlignError(f"DATASET.LAYOUT {layout} must name the level of the class once, as in domain/class.")
+    if levels.count("group") > 1:
+        raise SemAlignError(f"DATASET.LAYOUT {layout} has two levels of groups. Keep the upper; call the other 'any'.")
     is_unlabeled = (lambda name: name.lower() in ("unlabeled", "unlabelled")) if literal else says_unlabeled
     expected = "/".join([*(f"<{level}>" if level in _ROLES else level for level in levels), "<image>"])
 
@@ -94,7 +112,20 @@ def _read_folders(steps: list[str], levels: list[str], is_unlabeled: Callable[[s
     if part is None or not (fits or is_bare_test or unlabeled_at is not None):
         raise ValueError
     label = named.get("class", "") if fits and unlabeled_at is None else ""
-    return Entry("", label, domain, part if "split" in levels else None)
+    group = named.get("group", "") if unlabeled_at is None else _group_of_unlabeled(steps, levels, unlabeled_at)
+    return Entry("", label, domain, part if "split" in levels else None, group_name(group))
+
+
+def _group_of_unlabeled(steps: list[str], levels: list[str], unlabeled_at: int) -> str:
+    """An `unlabeled` folder takes the place of a class or a split, or else holds the other levels but the class."""
+    above, below = steps[:unlabeled_at], steps[unlabeled_at + 1 :]
+    takes_a_place = levels[unlabeled_at] in ("class", "split")
+    levels_below = levels[unlabeled_at + takes_a_place :]
+    if len(below) < len(levels_below):
+        levels_below = [level for level in levels_below if level != "class"]
+    if len(below) < len(levels_below):
+        levels_below = [level for level in levels_below if level != "split"]
+    return dict([*zip(levels, above, strict=False), *zip(levels_below, below, strict=False)]).get("group", "")
 
 
 def _with_domains(entries: list[Entry], root: Path, expected: str) -> list[Entry]:

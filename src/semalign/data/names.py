@@ -1,5 +1,6 @@
 """What the name of a class, a folder or a cell means, as people write it."""
 
+import itertools
 import re
 import unicodedata
 from collections import Counter
@@ -11,13 +12,20 @@ from semalign.errors import SemAlignError
 
 FOLDER = "SSDGFolder"  # DATASET.NAME of own images
 ONE_DOMAIN = "all"
+DECIMAL = re.compile(r"-?\d{1,15}([.,]\d+|([.,]\d+)?[eE][+-]\d\d)")
+# Words in the names of folders whose files go with the images, but are not to be classified.
+COMPANIONS = {"mask", "masks", "seg", "segmentation", "segmentations", "annotations", "ann", "labels", "gt", "truth"}
+COMPANIONS |= {"groundtruth", "depth", "thumbnails", "thumbs", "thumbnail", "previews", "overlays"}
 
 Part = Literal["train", "val", "test"]
 _PARTS: dict[str, Part] = {
     **dict.fromkeys(["train", "training", "trainset"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "validate", "valset", "dev"], "val"),
-    **dict.fromkeys(["test", "testing", "testset", "eval", "evaluation", "holdout"], "test"),
+    **dict.fromkeys(["test", "testing", "testset", "eval", "evaluation", "holdout", "heldout"], "test"),
 }
+# A part's name run together with another word, as in `publictest` or `testA`.
+_COMPOUND_PART = re.compile(r"(?:public|private|ood|id)?(train|val|valid|test)(?:[ab]|data|images|imgs|set)?")
+_RESERVED = {"query", "gallery", "submission", "reserved", "unseen", "ood", "tests", "trainval"}
 _FILLERS = {"image", "images", "img", "imgs", "photos", "pictures", "pics", "data", "dataset", "set", "pool", "split"}
 _UNLABELED = {"unlabeled", "unlabelled", "unlabel", "nolabel", "nolabels", "notlabeled", "notlabelled", "unannotated"}
 _MISSING = {"na", "nan", "nat", "null", "notavailable", "tbd", "todo"}
@@ -42,6 +50,18 @@ def clean_name(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
+def caseless(text: str) -> str:
+    """For comparing paths, which a table may spell with another case or form of accent than the disk."""
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def whole_number(name: str) -> str:
+    """`7` for `7.0` or `7.0e+00`, as spreadsheets save it; empty for any other text."""
+    if DECIMAL.fullmatch(name) and (number := float(name.replace(",", "."))).is_integer():
+        return str(int(number))
+    return ""
+
+
 def words_of(name: str) -> list[str]:
     """`imagePath_2` is image and path."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", unicodedata.normalize("NFKC", name))
@@ -59,13 +79,30 @@ def part_mentioned(name: str) -> Part | None:
     return next((_PARTS[word] for word in words_of(name) if word in _PARTS), None)
 
 
+def parts_mentioned(name: str) -> set[Part]:
+    """Every part that a name speaks of, in any spelling: `publictest`, `held-out`, `train+val`."""
+    words = words_of(name)
+    words += [first + "out" for first, second in itertools.pairwise(words) if second == "out"]
+    words += [match[1] for word in words if (match := _COMPOUND_PART.fullmatch(word))]
+    return {_PARTS[word] for word in words if word in _PARTS}
+
+
+def says_reserved(name: str) -> bool:
+    """Whether a folder or a file of this name may hold images for scoring."""
+    return bool(parts_mentioned(name) - {"train"} or _RESERVED.intersection(words_of(name)))
+
+
+def could_mean_unknown(name: str) -> bool:
+    return name.casefold() in _DOUBTFUL
+
+
 def says_unlabeled(name: str) -> bool:
     return "".join(word for word in words_of(name) if word not in _FILLERS) in _UNLABELED
 
 
 def missing_labels(labels: Collection[str], where: Path) -> set[str]:
     """Those of a dataset's labels that stand for none. One that could be a class, or several, is refused."""
-    missing = {label for label in labels if _stands_for_none(label)}
+    missing = {label for label in labels if is_blank(label)}
     classes = set(labels) - missing
     for label in sorted(set(labels) - {""}):
         if _could_be_a_class(label, classes) if label in missing else _could_be_none(label):
@@ -86,7 +123,8 @@ def check_spellings(names: Collection[str], kind: str, where: Path, *, only_case
             raise SemAlignError(f"{where} has {kind} '{other}' and '{name}'. Spell them alike, or rename one.")
 
 
-def _stands_for_none(label: str) -> bool:
+def is_blank(label: str) -> bool:
+    """Whether a cell is empty, or holds a stand-in for nothing, such as `n/a`, `?` or `-1`."""
     letters = "".join(char for char in label.casefold() if char.isalnum())
     is_a_mark = not label.strip("-–—?._ ") or label == r"\N"
     is_a_word = letters in _MISSING and not label.endswith("+")  # Na+ is an ion

@@ -1,0 +1,231 @@
+"""DATASET.UNLISTED: the images under the root that a table omits, and which of them may serve as unlabeled images."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from semalign.data.listing import clean_path, list_folder
+from semalign.data.names import (
+    COMPANIONS,
+    ONE_DOMAIN,
+    Entry,
+    Part,
+    caseless,
+    clean_name,
+    says_reserved,
+    says_unlabeled,
+    words_of,
+)
+from semalign.data.other_tables import listed_in_other_tables
+from semalign.data.request import DataRequest
+from semalign.errors import some
+from semalign.fingerprints import locate
+from semalign.log import logger
+
+OWN_DOMAIN = "unlisted"  # of images that DATASET.UNLISTED forces in, where their folder tells no domain
+
+_MASK_FILE = re.compile(r"(^|[\W_])(mask|seg|segmentation|gt|thumb|thumbnail|depth|overlay|superpixels)[\W\d_]*$")
+
+
+class Unlisted(NamedTuple):
+    """What became of the images that a table omits."""
+
+    used: list[Entry]  # as unlabeled images
+    left_out: dict[str, list[str]]  # by the reason, which completes "because"
+
+
+@dataclass
+class _ListedRows:
+    """What the table says of the images in a folder."""
+
+    domains: set[str] = field(default_factory=set)
+    has_reserved: bool = False
+
+
+def find_unlisted(root: Path, table: Path, entries: list[Entry], request: DataRequest) -> Unlisted:
+    """Under `auto`, an omitted image is used only if nothing suggests that it is for scoring or is no real image."""
+    if request.unlisted == "ignore":
+        return Unlisted([], {})
+    folders = _Folders(root)
+    omitted, aliases = _omitted_images(folders, entries, list_folder(root, request.suffixes).images)
+    if not omitted:
+        return Unlisted([], {})
+    folders.add_rows([*entries, *aliases])
+    has_domains = any(entry.domain != ONE_DOMAIN for entry in entries)
+    part: Part | None = "train" if any(entry.part for entry in entries) else None
+
+    left_out: dict[str, list[str]] = defaultdict(list)
+    if request.unlisted != "unlabeled":
+        reasons = _reasons_to_leave_out(folders, omitted, entries, request, has_domains)
+        exempt = [table, *(Path(locate(name, request.root)) for name in request.more_labels)]
+        candidates = [path for path in omitted if path not in reasons]
+        reasons |= listed_in_other_tables(root, table.parent, candidates, exempt)
+        for path in sorted(reasons):
+            left_out[reasons[path]].append(path)
+        omitted = [path for path in omitted if path not in reasons]
+
+    def domain_of(path: str) -> str:
+        domains = folders.nearest_rows(_folder_of(path))[0].domains
+        return ONE_DOMAIN if not has_domains else min(domains) if len(domains) == 1 else OWN_DOMAIN
+
+    return Unlisted([Entry(path, "", domain_of(path), part) for path in omitted], dict(left_out))
+
+
+def report_unlisted(root: Path, unlisted: Unlisted) -> None:
+    used, left_out = [entry.path for entry in unlisted.used], sum(map(len, unlisted.left_out.values()))
+    if not (used or left_out):
+        return
+    lines = [f"Images in {root} that the table omits: {len(used) + left_out:,}."]
+    if used:
+        lines.append(f"  Taken as unlabeled: {len(used):,} ({some(used, 3)}). DATASET.UNLISTED ignore leaves them out.")
+    if without_domain := sum(entry.domain == OWN_DOMAIN for entry in unlisted.used):
+        lines.append(f"  The folders of {without_domain:,} of them tell no domain, so theirs is '{OWN_DOMAIN}'.")
+    for reason, paths in unlisted.left_out.items():
+        lines.append(f"  Not used, because {reason}: {len(paths):,} ({some(paths, 3)}).")
+    if left_out:
+        lines.append("  To use an image, list it with a blank label; DATASET.UNLISTED unlabeled takes them all.")
+    logger.info("\n".join(lines))
+
+
+class _Folders:
+    """The table's rows by folder. A folder is known by where it really is, however a path spells it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.real = cache(self._real)
+        self.nearest_rows = cache(self._nearest_rows)
+        self._directly_in: dict[str, _ListedRows] = defaultdict(_ListedRows)
+        self._anywhere_in: dict[str, _ListedRows] = defaultdict(_ListedRows)
+
+    def _real(self, folder: str) -> str:
+        """From the root, without links and `..`."""
+        return clean_path(os.path.relpath(os.path.realpath(self.root / folder), os.path.realpath(self.root)))
+
+    def key(self, path: str) -> tuple[str, str]:
+        """The same for every spelling of a file's path."""
+        folder, _, name = path.rpartition("/")
+        return caseless(self.real(folder)), caseless(name)
+
+    def add_rows(self, entries: Iterable[Entry]) -> None:
+        for folder, domain, part in {(_folder_of(entry.path), entry.domain, entry.part) for entry in entries}:
+            own, *above = self._upwards(folder)
+            for rows in self._directly_in[own], *(self._anywhere_in[each] for each in [own, *above]):
+                rows.domains.add(domain)
+                rows.has_reserved |= part in ("val", "test")
+
+    def _nearest_rows(self, folder: str) -> tuple[_ListedRows, bool]:
+        """The rows of this folder, and True; or else those of the nearest folder around it, the root aside."""
+        own, *above = self._upwards(folder)
+        if own in self._directly_in:
+            return self._directly_in[own], True
+        around = (self._anywhere_in[each] for each in [own, *above] if each in self._anywhere_in and each != ".")
+        return next(around, _ListedRows()), False
+
+    def holds_rows(self, folder: str) -> bool:
+        return caseless(self.real(folder)) in self._anywhere_in
+
+    def _upwards(self, folder: str) -> Iterator[str]:
+        real = caseless(self.real(folder))
+        while real:
+            yield real
+            real = _folder_of(real)
+
+
+def _omitted_images(folders: _Folders, entries: list[Entry], on_disk: list[str]) -> tuple[list[str], list[Entry]]:
+    """The files that no row lists, each once; and the rows again, under the other paths that links give them."""
+    listed = {entry.path for entry in entries}
+    omitted = [path for path in on_disk if path not in listed]
+    if omitted:
+        keys = set(map(folders.key, listed))
+        omitted = [path for path in omitted if folders.key(path) not in keys]
+    if not omitted:
+        return [], []
+    base = str(folders.root)
+    rows = {_file_identity(f"{base}/{entry.path}" if entry.path[0] != "/" else entry.path): entry for entry in entries}
+    files: dict[object, str] = {}
+    aliases = []
+    # Of several paths to one file, the one that says that it is for scoring decides.
+    for path in sorted(omitted, key=lambda path: not _in_reserved_folder(_folder_of(path))):
+        if (identity := _file_identity(f"{base}/{path}")) in rows:
+            aliases.append(rows[identity]._replace(path=path))
+        else:
+            files.setdefault(identity, path)
+    return sorted(files.values()), aliases
+
+
+def _reasons_to_leave_out(
+    folders: _Folders, omitted: list[str], entries: list[Entry], request: DataRequest, has_domains: bool
+) -> dict[str, str]:
+    if any(entry.group for entry in entries):
+        return dict.fromkeys(omitted, "the table has groups, and theirs are unknown")
+    if all(entry.part in ("val", "test") for entry in entries):
+        return dict.fromkeys(omitted, "the table is all for scoring")
+    targets = set(map(clean_name, request.target_domains))
+    listed_stems = {folders.key(_without_suffix(entry.path)) for entry in entries}
+
+    @cache
+    def of_folder(folder: str) -> str:
+        rows, is_own = folders.nearest_rows(folder)
+        steps = [*folder.split("/"), *folders.real(folder).split("/")[-1:]]
+        if _in_reserved_folder(folder) or _in_reserved_folder(steps[-1]):
+            return "their folder is named like test or validation data"
+        if not is_own and any(COMPANIONS.intersection(words_of(step)) for step in _names_without_rows(folder, folders)):
+            return "they look like masks or thumbnails"
+        if rows.has_reserved and (is_own or not any(map(says_unlabeled, steps))):
+            return "their folder holds test or validation rows"
+        if rows.domains & targets:
+            return "their folder holds rows of the target"
+        if has_domains and not (is_own and len(rows.domains) == 1):
+            return "their folder does not tell their domain"
+        return ""
+
+    def of_file(path: str) -> str:
+        stem = _without_suffix(path.rpartition("/")[2])
+        if says_reserved(stem):
+            return "they are named like test or validation data"
+        if _MASK_FILE.search(stem.casefold()):
+            return "they look like masks or thumbnails"
+        if folders.key(_without_suffix(path)) in listed_stems:
+            return "the table lists them with another ending"
+        if path.lower().endswith(".dcm") or not _has_content(folders.root / path):
+            return "they are DICOM files, empty files or broken links"
+        return ""
+
+    return {path: reason for path in omitted if (reason := of_folder(_folder_of(path)) or of_file(path))}
+
+
+def _names_without_rows(folder: str, folders: _Folders) -> Iterator[str]:
+    """The names of this folder and of those around it, up to the first that holds listed images."""
+    while folder and not folders.holds_rows(folder):
+        folder, _, name = folder.rpartition("/")
+        yield name
+
+
+@lru_cache(maxsize=1024)
+def _in_reserved_folder(folder: str) -> bool:
+    return any(map(says_reserved, folder.split("/")))
+
+
+def _file_identity(path: str) -> object:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (pathlib would triple the time)
+    except (OSError, ValueError):
+        return path
+    return (status.st_dev, status.st_ino) if status.st_ino else path  # some network drives number no files
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def _folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _without_suffix(path: str) -> str:
+    return os.path.splitext(path)[0]  # noqa: PTH122 (pathlib would triple the time)
