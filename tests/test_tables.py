@@ -272,6 +272,7 @@ def test_a_group_column_is_found(entries_of, said, name, named):
     [
         ({"patient": "7|7.0| 007 |P1|p01|8"}, "aaabbc"),
         ({"patient": "1|1|2||n/a|unknown"}, "aab---"),
+        ({"patient": "P1|Ｐ１|P2|P2.|-1|NaN"}, "aabb--"),
         ({"slide": "s1|s2|s3|s4|s5|s6", "patient": "1|1|2|2|3|3"}, "aabbcc"),
         ({"slide": "s1|s2|s2|s3|s4|s5", "patient": "1|1|2|2|3|3"}, "aaaabb"),
         ({"patient": "1|1|2|||", "slide": "5|6|7|7|1|1"}, "aabbcc"),
@@ -438,6 +439,7 @@ def test_an_omitted_image_has_the_domain_of_its_folder(root, contents_of):
         ("test.json", '[{"file": "x\\\\2.png"}]', ["x/3.png"]),
         ("test.xlsx", "not a workbook", []),
         ("test.csv", "path\ny/2.png", ["x/2.png", "x/3.png"]),
+        ("predicted.csv", "path,label,probability,unsure\nx/2.png,cat,1,False", ["x/2.png", "x/3.png"]),
         ("unlabeled.csv", "path\nx/2.png", ["x/2.png", "x/3.png"]),
         ("suggestions.csv", "number,path,label,guess,probability\n1,x/2.png,,cat,1", ["x/2.png", "x/3.png"]),
     ],

@@ -1,6 +1,7 @@
 """Groups: images of one patient, slide or video, which must stay on one side of every split."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from semalign.errors import SemAlignError, some
 
 _ID = "(id|ids|uid|uuid|instanceuid|identifier|no|nr|num|number|name|code|key|idx|index|barcode|hash)"
 _PREFIX = "(anon|anonymous|anonymized|anonymised|unique|original|source|src|parent)?"
+_ORDINARY_ID = re.compile(r"\w.*\d|\d")  # most cells are, and this test is quicker than those for n/a
+_LEADING_ZEROS = re.compile(r"(?<![\d.])0+(?=\d)")
 _FEW_GROUPS = 3
 # Column names without spaces and case. People come first, for their studies and slides may be numbered 1, 2, 3.
 _GROUP_NAMES = [
@@ -34,10 +37,11 @@ class Groups(NamedTuple):
 
 def group_name(text: str) -> str:
     """One spelling of a group: `7`, `7.0` and `007` are one, as are `P07` and `p7`. Empty for a cell such as n/a."""
-    name = clean_name(text)
-    if is_blank(name) or could_mean_unknown(name):
+    name = clean_name(unicodedata.normalize("NFKC", text)).rstrip(".")
+    name = whole_number(name) or name.casefold()
+    if not _ORDINARY_ID.match(name) and (is_blank(name) or could_mean_unknown(name)):
         return ""
-    return re.sub(r"(?<![\d.])0+(?=\d)", "", whole_number(name) or name.casefold())
+    return _LEADING_ZEROS.sub("", name)
 
 
 def read_groups(
@@ -110,7 +114,10 @@ def _why_no_group(values: list[str], labels: list[str], domains: list[str]) -> s
     if len(distinct) < 2:
         return "has one value" if distinct else "is empty"
     for role, others in ("label", labels), ("domain", domains):
-        pairs = {pair for pair in set(zip(others, values, strict=True)) if pair[1] and not is_blank(pair[0])}
+        known = {other for other in set(others) if not is_blank(other)}
+        if len(distinct) > len(known):
+            continue
+        pairs = {(other, value) for other, value in zip(others, values, strict=True) if value and other in known}
         if len(pairs) == len({other for other, _ in pairs}) and {value for _, value in pairs} == distinct:
             return f"follows from the {role}"
     return ""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from semalign.data.label_table import is_for_review
+from semalign.data.label_table import header_of
 from semalign.data.listing import IMAGE_SUFFIXES, is_clutter, subfolders
 from semalign.data.names import caseless, says_reserved, says_unlabeled
 from semalign.data.table_rows import all_text
@@ -47,7 +47,7 @@ def _nearby_tables(root: Path, table_folder: Path, images: list[str], exempt: Co
     seen = {path.resolve() for path in exempt}
     for folder in sorted({table_folder, root, *(root / each for each in below_root)}):
         for path in sorted(folder / entry.name for entry in os.scandir(folder) if _could_reserve_images(entry.name)):
-            if path.is_file() and path.resolve() not in seen and not is_for_review(path):
+            if path.is_file() and path.resolve() not in seen and not _is_our_output(path):
                 seen.add(path.resolve())
                 yield path
 
@@ -56,6 +56,12 @@ def _could_reserve_images(file_name: str) -> bool:
     stem, name = file_name.rpartition(".")[0], file_name.lower()
     is_table = name.endswith(_TABLE_SUFFIXES) or (name.endswith(_LIST_SUFFIXES) and says_reserved(stem))
     return is_table and not (is_clutter(name) or name.startswith("~$") or says_unlabeled(stem))
+
+
+def _is_our_output(table: Path) -> bool:
+    """`suggest`, `audit` and `predict` list unlabeled images, which reserves none of them."""
+    header = set(header_of(table))
+    return "probability" in header and bool(header & {"guess", "unsure"})
 
 
 def _listed_in(table: Path) -> set[Steps]:
