@@ -1,7 +1,9 @@
 """From an image file to the picture that a viewer shows: upright, in 8-bit sRGB, on white."""
 
+import errno
 import io
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -19,6 +21,7 @@ from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageErro
 from semalign import limits
 from semalign.data import depth, tiff
 from semalign.data.depth import Range, Samples
+from semalign.data.digests import ChangedFileError, open_unchanged, stop_on_shortage
 from semalign.errors import SemAlignError, first_line
 
 pillow_heif.register_heif_opener()
@@ -29,6 +32,7 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())  # a damaged fil
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF", "JPEG2000")
 _TOO_LARGE = f"past the limit of {limits.IMAGE_PIXELS:,} pixels"
 _LARGE_PIXELS = 25_000_000
+_DRAFT_SIDE = 192  # the shortest side that a JPEG is reduced to while it is decoded for a thumbnail
 _ONE_LARGE_IMAGE = threading.Lock()
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -42,14 +46,25 @@ _UPRIGHT = {  # by EXIF orientation
 
 
 class UnreadableImageError(SemAlignError):
-    def __init__(self, path: Path, reason: str) -> None:
+    """`is_transient` marks an error of the system, such as a failed read or a denied permission. Never cache it."""
+
+    def __init__(self, path: Path, reason: str, *, is_transient: bool = False) -> None:
         super().__init__(f"Cannot read the image {path}: {reason}.")
-        self.reason = reason
+        self.reason, self.is_transient = reason, is_transient
 
 
 class Shown(NamedTuple):
     image: Image.Image
     remark: str = ""  # how its values lie far outside the range that it was scaled by
+
+
+class Unrounded(NamedTuple):
+    """An upright image, on white, whose samples have not been rounded to 8 bits."""
+
+    samples: Samples
+    black: float
+    white: float
+    size: tuple[int, int]  # the full height and width; a large JPEG has fewer samples than that
 
 
 @dataclass(frozen=True)
@@ -58,19 +73,30 @@ class _Opened:
 
     area: int
     show: Callable[[Range], Shown]
+    unrounded: Callable[[], Unrounded]
     unscaled: Callable[[], Samples] | None = None  # for a deep image that declares no depth
 
 
 @contextmanager
-def shown_image(path: Path, value_range: Range = ()) -> Iterator[Shown]:
-    """`value_range` scales deep samples, unless the file declares their depth. Large images take turns in here."""
-    with _open(path) as opened:
+def shown_image(path: Path, value_range: Range = (), digest: str | None = None) -> Iterator[Shown]:
+    """`value_range` scales deep samples, unless the file declares their depth. Large images take turns in here.
+
+    With a `digest`, here and below, a file whose bytes no longer have that digest is refused.
+    """
+    with _open(path, digest) as opened:
         yield opened.show(value_range)
 
 
-def read_as_dassl(path: Path) -> Image.Image:
+@contextmanager
+def unrounded_image(path: Path, digest: str | None = None) -> Iterator[Unrounded]:
+    """The image for a thumbnail. A 16-bit or float image keeps all its precision, and ignores its colour profile."""
+    with _open(path, digest) as opened:
+        yield opened.unrounded()
+
+
+def read_as_dassl(path: Path, digest: str | None = None) -> Image.Image:
     """The benchmarks' protocol: the stored pixels, whatever the file says of orientation, opacity or colour."""
-    with _refusing(path), Image.open(path, formats=_FORMATS) as image:
+    with _refusing(path), open_unchanged(path, digest) as file, Image.open(file, formats=_FORMATS) as image:
         if image.width * image.height > limits.IMAGE_PIXELS:
             raise ValueError(_TOO_LARGE)
         return image.convert("RGB")
@@ -81,12 +107,17 @@ def as_shown(image: Image.Image, value_range: Range = ()) -> Shown:
     return _from_pillow(image).show(value_range)
 
 
-def undeclared_extent(path: Path) -> Range:
-    """The values of a deep image that declares no depth. Any other image has none, and is not decoded."""
+def undeclared_extent(path: Path, digest: str | None = None) -> Range:
+    """The values of a deep image that declares no depth. Any other image has none, and is not decoded.
+
+    A damaged file has none either. A transient error is raised, as it does not tell whether there is a range.
+    """
     try:
-        with _open(path) as opened:
+        with _open(path, digest) as opened:
             return depth.extent(opened.unscaled()) if opened.unscaled else ()
-    except UnreadableImageError:
+    except UnreadableImageError as error:
+        if error.is_transient:
+            raise
         return ()
 
 
@@ -103,17 +134,32 @@ def is_image(path: Path) -> bool:
 def _refusing(path: Path) -> Iterator[None]:
     try:
         yield
+    except ChangedFileError:
+        raise
     except Image.DecompressionBombError:
         raise UnreadableImageError(path, _TOO_LARGE) from None
     except UnidentifiedImageError:
         raise UnreadableImageError(path, "empty, or not in a format that we read") from None
     except Exception as error:  # a decoder can raise anything on a damaged file
-        raise UnreadableImageError(path, getattr(error, "strerror", None) or first_line(error)) from None
+        causes = list(_causes(error))
+        for cause in causes:
+            stop_on_shortage(path, cause)
+        # A decoder's own OSError has no number, and a damaged header can make it seek to an invalid place.
+        is_transient = any(isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL) for cause in causes)
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise UnreadableImageError(path, reason, is_transient=is_transient) from None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those that it was raised from: a decoder may wrap the system's error in one of its own."""
+    while error:
+        yield error
+        error = error.__cause__
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[_Opened]:
-    with _refusing(path), path.open("rb") as file, ExitStack() as stack:
+def _open(path: Path, digest: str | None) -> Iterator[_Opened]:
+    with _refusing(path), open_unchanged(path, digest) as file, ExitStack() as stack:
         is_tiff = file.read(4) in tiff.SIGNATURES
         file.seek(0)
         picture = tiff.TiffPicture(stack.enter_context(tifffile.TiffFile(file))) if is_tiff else None
@@ -128,10 +174,14 @@ def _open(path: Path) -> Iterator[_Opened]:
 
 
 def _from_tiff(picture: tiff.TiffPicture) -> _Opened:
-    def show(value_range: Range) -> Shown:
+    def samples() -> tuple[Samples, Samples | None, Range]:
         (colours, opacity), declared = picture.samples(), picture.declared_range
         if declared and colours.max() > declared[1]:  # its bits were shifted up to fill the container
             declared = (0, np.iinfo(colours.dtype).max)
+        return colours, opacity, declared
+
+    def show(value_range: Range) -> Shown:
+        colours, opacity, declared = samples()
         image, remark = _in_8_bits(
             colours,
             opacity,
@@ -141,8 +191,15 @@ def _from_tiff(picture: tiff.TiffPicture) -> _Opened:
         )
         return Shown(_finished(image, picture.orientation, picture.profile), "" if declared else remark)
 
+    def unrounded() -> Unrounded:
+        if not picture.is_deep:
+            return _unrounded_8_bits(show(()).image)
+        return _unrounded_high_depth(
+            *samples(), picture.orientation, is_inverted=picture.is_inverted, is_premultiplied=picture.is_premultiplied
+        )
+
     needs_range = picture.is_deep and not picture.declared_range
-    return _Opened(picture.area, show, (lambda: picture.samples()[0]) if needs_range else None)
+    return _Opened(picture.area, show, unrounded, (lambda: picture.samples()[0]) if needs_range else None)
 
 
 def _from_pillow(image: Image.Image, file: IO[bytes] | None = None) -> _Opened:
@@ -162,7 +219,51 @@ def _from_pillow(image: Image.Image, file: IO[bytes] | None = None) -> _Opened:
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         return Shown(_finished(shallow, orientation, image.info.get("icc_profile")), remark)
 
-    return _Opened(image.width * image.height, show, (lambda: samples()[0]) if is_deep else None)
+    def unrounded() -> Unrounded:
+        if is_deep:
+            return _unrounded_high_depth(*samples(), (), image.getexif().get(ExifTags.Base.Orientation, 1))
+        # A JPEG decodes faster at 1/2, 1/4 or 1/8 of its size. A factor that left a remainder would shift the image.
+        width, height = image.size
+        factor = math.gcd(width, height, 8) if image.format in ("JPEG", "MPO") else 1
+        while factor > 1 and min(width, height) < factor * _DRAFT_SIDE:
+            factor //= 2
+        if factor > 1:
+            image.draft(None, (width // factor, height // factor))
+            factor = width // image.width
+        return _unrounded_8_bits(show(()).image, factor)
+
+    return _Opened(image.width * image.height, show, unrounded, (lambda: samples()[0]) if is_deep else None)
+
+
+def _unrounded_8_bits(image: Image.Image, reduced_by: int = 1) -> Unrounded:
+    return Unrounded(np.asarray(image), 0, 255, (image.height * reduced_by, image.width * reduced_by))
+
+
+def _unrounded_high_depth(
+    colours: Samples,
+    opacity: Samples | None,
+    declared: Range,
+    orientation: object,
+    *,
+    is_inverted: bool = False,
+    is_premultiplied: bool = False,
+) -> Unrounded:
+    black, white = declared or depth._standard_range(colours)
+    if is_inverted:
+        black, white = white, black
+    if colours.dtype.kind == "f":
+        colours = np.nan_to_num(colours, nan=black, posinf=white, neginf=black)
+    if opacity is not None:
+        opaque = 1 if opacity.dtype.kind == "f" else np.iinfo(opacity.dtype).max
+        alpha = np.nan_to_num(opacity.astype(np.float32) / opaque).clip(0, 1)
+        colours = (colours if is_premultiplied else colours * alpha) + (1 - alpha) * white
+    if orientation in (5, 6, 7, 8):
+        colours = colours.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        colours = colours[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        colours = colours[::-1]
+    return Unrounded(colours, black, white, (colours.shape[0], colours.shape[1]))
 
 
 def _in_8_bits(

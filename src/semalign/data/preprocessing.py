@@ -23,12 +23,12 @@ class Preprocessing:
     fit: Fit = "whole"
     value_range: Range = ()
 
-    def pixels_of(self, source: Path | Image.Image) -> tuple[Pixels, str]:
-        """The pixels, and a remark if the image lies far outside the range."""
+    def pixels_of(self, source: Path | Image.Image, digest: str | None = None) -> tuple[Pixels, str]:
+        """The pixels, and a remark if the image lies far outside the range. A file must still have its `digest`."""
         if isinstance(source, Image.Image):
             image, remark = as_shown(source, self.value_range)
             return self.resize(image), remark
-        with shown_image(source, self.value_range) as (image, remark):
+        with shown_image(source, self.value_range, digest) as (image, remark):
             return self.resize(image), remark
 
     def resize(self, image: Image.Image) -> Pixels:
