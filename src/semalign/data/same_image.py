@@ -19,6 +19,7 @@ _LUMA_BAND, _CHROMA_BAND = 0.45, 0.15  # the width of the blur's Gaussian, as a 
 _COARSE_SIDE, _COARSE_BAND = 6, 5.0  # the same for the few frequencies that the search uses, in frequencies
 _MOST_OF_CONTRAST = 0.35  # no tolerance exceeds this share of an image's contrast, so flat images must be equal
 _MOST_BLUR = 2.0  # between two sizes of an image; a bilinear filter gives about 0.8
+_TINY_SIDE = 24
 _BATCH = 512
 _LUMA_RMS, _LUMA_PEAK, _CHROMA_RMS, _CHROMA_PEAK, _COARSE_RMS = range(5)
 
@@ -74,8 +75,10 @@ class Comparison:
         # An 8-bit image must not lend its coarse grey levels to a faint 16-bit one, and so join it to others.
         finer, coarser = np.sort([first["level"], second["level"]], axis=0)
         tolerances *= np.divide(finer, coarser, out=np.ones_like(finer), where=finer > 0)[:, None]
-
+        # A tiny resized copy has too little detail left to tell its original from similar images, so ask more of it.
         sizes = np.minimum(first["size"], second["size"])
+        tolerances[:, :_CHROMA_RMS] *= np.where(resized, np.minimum(sizes.min(1) / _TINY_SIDE, 1), 1)[:, None]
+
         (first_luma, first_chroma), (second_luma, second_chroma) = spectra(first), spectra(second)
         weights, frequencies = _gaussian(sizes, _LUMA_BAND, first_luma), _squared_frequencies(sizes, first_luma)
         luma = (first_luma - second_luma) * weights
