@@ -4,7 +4,7 @@ import json
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +14,29 @@ from semalign.errors import SemAlignError, first_line
 from semalign.files import atomic_file, cache_dir
 
 _CHECKSUM_BYTES = 8
+_JSON_HEAD = b'["%s", '  # a JSON file holds [checksum, content]
 
 
 def _checksum(key: str, value: bytes) -> bytes:
-    """It covers the key too, so that a whole value under the wrong key does not pass."""
+    """It covers the key too, so that an undamaged value under the wrong key does not pass."""
     return b"%08x" % zlib.crc32(value, zlib.crc32(key.encode(errors="surrogatepass")))
 
 
-def _verified(key: str, entry: object) -> bytes | None:
-    """The value of an entry, which starts with its checksum. A damaged entry gives None."""
-    if not isinstance(entry, bytes):
-        return None
-    value = entry[_CHECKSUM_BYTES:]
-    return value if entry[:_CHECKSUM_BYTES] == _checksum(key, value) else None
-
-
 def write_checked(path: Path, content: Mapping[str, Any]) -> None:
-    """Write a checksum and then the content as JSON. The caller must hold a lock."""
-    text = b"\n" + json.dumps(content).encode()
+    """Write the content as JSON, with a checksum. The caller must hold a lock."""
+    text = json.dumps(content).encode() + b"]"
     with atomic_file(path) as file:
-        file.write(_checksum(path.name, text) + text)
+        file.write(_JSON_HEAD % _checksum(path.name, text) + text)
 
 
 def read_checked(path: Path) -> dict[str, Any] | None:
-    """What `write_checked` wrote, or None if the file is absent or damaged."""
+    """The content that `write_checked` wrote, or None if the file is absent or damaged."""
     try:
-        text = _verified(path.name, path.read_bytes())
+        stored = path.read_bytes()
     except OSError:
         return None
-    return json.loads(text) if text else None
+    text = stored[len(_JSON_HEAD % bytes(_CHECKSUM_BYTES)) :]
+    return json.loads(stored)[1] if stored.startswith(_JSON_HEAD % _checksum(path.name, text)) else None
 
 
 class ContentCache:
@@ -54,35 +48,45 @@ class ContentCache:
 
     def read(self, digests: Iterable[str]) -> Iterator[tuple[str, bytes]]:
         """The digests that have an undamaged entry, each with its value."""
-        with self._dropped_if_damaged(), self._opened() as database:
+        if self._path is None:
+            return
+        with _locked(self._path), _opened(self._path) as database:
             for digest in digests:
-                row = database.execute("SELECT CAST(value AS BLOB) FROM pictures WHERE digest = ?", [digest]).fetchone()
-                if row and (value := _verified(self._key + digest, row[0])) is not None:
-                    yield digest, value
+                row = database.execute("SELECT CAST(entry AS BLOB) FROM entries WHERE digest = ?", [digest]).fetchone()
+                if row and row[0]:
+                    checksum, value = row[0][:_CHECKSUM_BYTES], row[0][_CHECKSUM_BYTES:]
+                    if checksum == _checksum(self._key + digest, value):
+                        yield digest, value
 
     def write(self, values: Mapping[str, bytes]) -> None:
         """A file without a digest is not kept."""
-        rows = ((digest, _checksum(self._key + digest, value) + value) for digest, value in values.items() if digest)
-        with self._dropped_if_damaged(), self._opened() as database, database:
-            database.executemany("REPLACE INTO pictures VALUES (?, ?)", rows)
+        if self._path is None:
+            return
+        rows = [(digest, _checksum(self._key + digest, value) + value) for digest, value in values.items() if digest]
+        for _ in range(2):  # the first attempt may only find that the database is damaged
+            with _locked(self._path), _opened(self._path) as database, database:
+                database.executemany("REPLACE INTO entries VALUES (?, ?)", rows)
+                return
 
-    @contextmanager
-    def _dropped_if_damaged(self) -> Iterator[None]:
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Hold the database's lock. If SQLite finds the database damaged, delete it and leave the block."""
+    with FileLock(f"{path}.lock"):
         try:
             yield
-        except sqlite3.DatabaseError:
-            if self._path:
-                self._path.unlink(missing_ok=True)
+        except sqlite3.DatabaseError as error:
+            # A damaged header or schema gives SQLite's generic error; a full disk or a denied write has its own.
+            if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+                raise SemAlignError(
+                    f"Cannot use the cache {path}: {first_line(error)}. Clear the cause, or set SEMALIGN_CACHE."
+                ) from None
+            path.unlink(missing_ok=True)
 
-    @contextmanager
-    def _opened(self) -> Iterator[sqlite3.Connection]:
-        path = self._path or ":memory:"
-        try:
-            with FileLock(f"{path}.lock") if self._path else nullcontext(), closing(sqlite3.connect(path)) as database:
-                database.execute("CREATE TABLE IF NOT EXISTS pictures (digest TEXT PRIMARY KEY, value BLOB)")
-                database.execute("BEGIN")  # else each query takes the file's lock anew
-                yield database
-        except sqlite3.OperationalError as error:
-            raise SemAlignError(
-                f"Cannot use the cache {path}: {first_line(error)}. Clear the cause, or set SEMALIGN_CACHE."
-            ) from None
+
+@contextmanager
+def _opened(path: Path) -> Iterator[sqlite3.Connection]:
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("CREATE TABLE IF NOT EXISTS entries (digest TEXT PRIMARY KEY, entry BLOB)")
+        database.execute("BEGIN")  # else each query takes the file's lock anew
+        yield database

@@ -7,20 +7,23 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
 from semalign import limits
-from semalign.data.by_content import ContentCache
+from semalign.data.by_content import ContentCache, read_checked, write_checked
 from semalign.data.dataset import Dataset
 from semalign.data.depth import Range, common_range
+from semalign.data.digests import NO_DIGEST, settled_stamp
 from semalign.data.images import UnreadableImageError, read_as_dassl, undeclared_extent
 from semalign.data.preprocessing import Pixels, Preprocessing
-from semalign.files import atomic_file, cache_dir, digest_of, read_cached, write_json
+from semalign.errors import SemAlignError
+from semalign.files import atomic_file, cache_dir, digest_of
 from semalign.log import logger
 
 _CHUNK = 256  # images in memory at once
@@ -34,14 +37,17 @@ class Findings:
 
     unreadable: dict[str, str] = field(default_factory=dict)
     far_outside: dict[str, str] = field(default_factory=dict)
+    transient: set[str] = field(default_factory=set)  # the unreadable files that another attempt may read
 
     def __or__(self, other: "Findings") -> "Findings":
-        return Findings(self.unreadable | other.unreadable, self.far_outside | other.far_outside)
+        return Findings(
+            self.unreadable | other.unreadable, self.far_outside | other.far_outside, self.transient | other.transient
+        )
 
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """Rows of pixels that are decoded whenever they are asked for."""
+    """Rows of pixels that are decoded whenever they are asked for. A file that no longer has its digest is refused."""
 
     dataset: Dataset
     paths: Sequence[str]
@@ -57,9 +63,10 @@ class ImageFiles:
             return np.stack([pixels for pixels, _ in threads.map(self._decode, (self.paths[row] for row in rows))])
 
     def _decode(self, path: str) -> tuple[Pixels, str]:
+        file, digest = self.dataset.image_dir / path, self.dataset.digests.get(path)
         if self.dataset.is_benchmark:
-            return self.preprocessing.resize(read_as_dassl(self.dataset.image_dir / path)), ""
-        return self.preprocessing.pixels_of(self.dataset.image_dir / path)
+            return self.preprocessing.resize(read_as_dassl(file, digest)), ""
+        return self.preprocessing.pixels_of(file, digest)
 
     def scan(self, findings: Findings, title: str = "Decoding") -> Iterator[Pixels]:
         """Each image in turn. One that cannot be read is black, and is noted with the reason."""
@@ -69,6 +76,8 @@ class ImageFiles:
                 pixels, remark = self._decode(path)
             except UnreadableImageError as error:
                 findings.unreadable[path] = error.reason
+                if error.is_transient:
+                    findings.transient.add(path)
                 return np.zeros(self.shape[1:], np.uint8)
             if remark:
                 findings.far_outside[path] = remark
@@ -91,11 +100,21 @@ def training_range(dataset: Dataset, *, use_cache: bool = True) -> Range:
     known = dict(cache.read(paths))
     unknown = [digest for digest in paths if digest not in known]
     bar = tqdm(unknown, "Measuring", unit="image", leave=False, disable=None, delay=1)
-    measured = {digest: json.dumps(undeclared_extent(dataset.image_dir / paths[digest])).encode() for digest in bar}
+    measured = {digest: json.dumps(_extent(dataset.image_dir / paths[digest], digest)).encode() for digest in bar}
     cache.write(measured)
     known |= measured
     extents = (json.loads(known[dataset.digests[item.path]]) for item in dataset.train)
     return common_range([tuple(extent) for extent in extents if extent])
+
+
+def _extent(path: Path, digest: str) -> Range:
+    if digest == NO_DIGEST:  # decoding reports this file
+        return ()
+    try:
+        return undeclared_extent(path, digest)
+    except UnreadableImageError as error:
+        # Going on would store a range that depends on which reads happened to fail.
+        raise SemAlignError(f"{error} Clear the cause, or remove the file, and run this again.") from None
 
 
 def open_rows(files: ImageFiles, use_cache: bool | str) -> tuple[Pixels | ImageFiles, Findings]:
@@ -106,7 +125,7 @@ def open_rows(files: ImageFiles, use_cache: bool | str) -> tuple[Pixels | ImageF
         pixels = folder / f"{family}-{digest_of([dataset.digests[path] for path in files.paths])}.u8"
         with FileLock(folder / f"{family}.lock"):
             if stored := _findings_if_whole(pixels, files) or _build(pixels, files, family, insist=use_cache is True):
-                os.utime(pixels)
+                os.utime(pixels.with_suffix(".json"))  # the time of the last use
                 return np.memmap(pixels, np.uint8, "r", shape=files.shape), stored
     findings = Findings()
     for _ in files.scan(findings):
@@ -115,16 +134,44 @@ def open_rows(files: ImageFiles, use_cache: bool | str) -> tuple[Pixels | ImageF
 
 
 def _findings_if_whole(pixels: Path, files: ImageFiles) -> Findings | None:
-    index = read_cached(pixels.with_suffix(".json"))
-    if not (index and pixels.exists() and pixels.stat().st_size == np.prod(files.shape)):
+    """The findings of a cache that can be used as it is, or None."""
+    index = read_checked(pixels.with_suffix(".json"))
+    if not (index and pixels.exists() and (status := pixels.stat()).st_size == np.prod(files.shape)):
         return None
-    return Findings(index["unreadable"], index["far_outside"])
+    # The pixels may be gigabytes, so their checksum is verified once, and again after any write to their file.
+    stamp = settled_stamp(status)
+    if not stamp or stamp != index["verified"]:
+        if _checksum(pixels) != index["checksum"]:
+            return None
+        if stamp:
+            write_checked(pixels.with_suffix(".json"), index | {"verified": stamp})
+    # The files that a transient error left black are tried again. The cache holds only while they still fail.
+    retried = Findings()
+    if index["to_retry"]:
+        for _ in replace(files, paths=index["to_retry"]).scan(retried):
+            pass
+    if len(retried.unreadable) < len(index["to_retry"]):
+        return None
+    return Findings(index["unreadable"], index["far_outside"]) | retried
+
+
+def _checksum(pixels: Path) -> int:
+    checksum = 0
+    with pixels.open("rb", buffering=0) as file:
+        while block := file.read(limits.MIB):
+            checksum = imagecodecs.deflate_crc32(block, checksum)  # zlib's CRC-32, several times faster
+    return checksum
+
+
+def _last_used(pixels: Path) -> float:
+    index = pixels.with_suffix(".json")
+    return (index if index.exists() else pixels).stat().st_mtime
 
 
 def _build(pixels: Path, files: ImageFiles, family: str, *, insist: bool) -> Findings | None:
     for old in pixels.parent.glob("*.u8"):
         with suppress(FileNotFoundError):  # another run has just removed it
-            if old.name.startswith(family) or time.time() - old.stat().st_mtime > _UNUSED_SECONDS:
+            if old.name.startswith(family) or time.time() - _last_used(old) > _UNUSED_SECONDS:
                 old.unlink()
                 old.with_suffix(".json").unlink()
     needed, free = int(np.prod(files.shape)), shutil.disk_usage(pixels.parent).free
@@ -135,10 +182,19 @@ def _build(pixels: Path, files: ImageFiles, family: str, *, insist: bool) -> Fin
         )
         return None
     logger.info(f"Decoding {len(files.paths):,} images into the cache")
-    findings = Findings()
+    findings, checksum = Findings(), 0
     # Written, not mapped: a full disk must be an error, and through a map it is a SIGBUS.
     with atomic_file(pixels) as file:
         for image in files.scan(findings):
-            file.write(image.tobytes())
-    write_json(pixels.with_suffix(".json"), {"shape": files.shape} | asdict(findings))
+            file.write(row := image.tobytes())
+            checksum = imagecodecs.deflate_crc32(row, checksum)
+    index = {
+        "shape": files.shape,
+        "checksum": checksum,
+        "verified": "",
+        "unreadable": {path: why for path, why in findings.unreadable.items() if path not in findings.transient},
+        "far_outside": findings.far_outside,
+        "to_retry": sorted(findings.transient),
+    }
+    write_checked(pixels.with_suffix(".json"), index)
     return findings

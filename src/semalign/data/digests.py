@@ -45,7 +45,10 @@ class ShortageError(SemAlignError):
 
 
 def stop_on_shortage(path: Path, error: BaseException) -> None:
-    number = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
+    """Raise a ShortageError if the error is one."""
+    # Pillow's decoders report a failed allocation as an OSError without a number.
+    lacks_memory = isinstance(error, MemoryError) or str(error).startswith("out of memory")
+    number = errno.ENOMEM if lacks_memory else getattr(error, "errno", None)
     if number in _SHORTAGES:
         cause, cure = _SHORTAGES[number]
         raise ShortageError(f"Stopped while reading {path}: {cause}. {cure}, then run this again.") from None

@@ -33,6 +33,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "HEIF", 
 _TOO_LARGE = f"past the limit of {limits.IMAGE_PIXELS:,} pixels"
 _LARGE_PIXELS = 25_000_000
 _DRAFT_SIDE = 192  # the shortest side that a JPEG is reduced to while it is decoded for a thumbnail
+_REDUCED_SIDE = 768  # for a thumbnail, a side of over twice this length is first resized to it
 _ONE_LARGE_IMAGE = threading.Lock()
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -64,7 +65,7 @@ class Unrounded(NamedTuple):
     samples: Samples
     black: float
     white: float
-    size: tuple[int, int]  # the full height and width; a large JPEG has fewer samples than that
+    size: tuple[int, int]  # the full height and width; a large image may have fewer samples than that
 
 
 @dataclass(frozen=True)
@@ -236,7 +237,9 @@ def _from_pillow(image: Image.Image, file: IO[bytes] | None = None) -> _Opened:
 
 
 def _unrounded_8_bits(image: Image.Image, reduced_by: int = 1) -> Unrounded:
-    return Unrounded(np.asarray(image), 0, 255, (image.height * reduced_by, image.width * reduced_by))
+    size = image.height * reduced_by, image.width * reduced_by
+    width, height = (_REDUCED_SIDE if side > 2 * _REDUCED_SIDE else side for side in image.size)
+    return Unrounded(np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)), 0, 255, size)
 
 
 def _unrounded_high_depth(
