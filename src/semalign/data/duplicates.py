@@ -24,7 +24,7 @@ from semalign.files import cache_dir
 
 __all__ = ["SIGNATURE_BYTES", "SIGNATURE_VERSION", "find_duplicates", "match", "signatures_of"]
 
-_DAMAGED = b""  # cached in place of a signature, for bytes that can never be decoded
+_DAMAGED = b""  # cached in place of a signature, to tell a damaged file from one that met a transient error
 _BETWEEN_SAVES = 4096  # images, so that a stopped command loses little
 _CHUNK = 32  # images that a thread takes at once
 _KEPT_ANSWERS = 32  # for the sets of images that were used last
@@ -49,7 +49,7 @@ def signatures_of(
         return computed
 
     cache, digests = _signature_cache(use_cache), sorted(paths.keys() - {NO_DIGEST})
-    known = dict(cache.read(digests))
+    known = {digest: signature for digest, signature in cache.read(digests) if signature != _DAMAGED}
     unknown = [digest for digest in digests if digest not in known]
     bar = tqdm(total=len(unknown), desc="Finding duplicates", unit="image", leave=False, disable=None, delay=1)
     with bar, ThreadPoolExecutor(max(1, workers)) as threads:

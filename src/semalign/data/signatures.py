@@ -67,7 +67,7 @@ def signature_of(image: Unrounded) -> bytes:
     record["level"] = 1
     if samples.dtype != np.uint8:
         low, high = depth.extent(samples)
-        record["level"] = abs(gain) * max((high - low) / 255, 0 if samples.dtype.kind == "f" else 0.5)
+        record["level"] = abs(gain) * max((high - low) / 255, 0 if samples.dtype.kind == "f" else 0.25)
     spectrum[:, 0, 0] += to_ycbcr @ (gain * (origin - black))
     for plane, thumbnail in enumerate([record["luma"], *record["chroma"]]):
         side = len(thumbnail)
