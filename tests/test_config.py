@@ -3,8 +3,8 @@ from support import REPOSITORY, checkout, evaluate, refusal, train
 
 from semalign import limits
 from semalign.cli import Parser, add_data_flags, config_layers
-from semalign.config.tree import flatten, read_settings
-from semalign.engine.configure import build_config, setup_of
+from semalign.config.tree import read_settings
+from semalign.engine.configure import build_config
 from semalign.engine.departures import departures
 from semalign.files import read_json, read_yaml
 from semalign.study.sweep_file import read_grid
@@ -20,7 +20,7 @@ def test_the_defaults_are_the_papers():
     cfg = from_command_line("--dataset-config-file", "configs/datasets/ssdg_pacs.yaml")
     assert (cfg.SEED, cfg.OPTIM.MAX_EPOCH, cfg.INPUT.SIZE, cfg.DATASET.NUM_LABELED) == (1, 20, (224, 224), 210)
     assert (cfg.OPTIM.LR, cfg.TRAINER.SEMALIGN.C_OPTIM.LR, cfg.TRAINER.SEMALIGN.C_OPTIM.MAX_EPOCH) == (0.003, 0.01, 20)
-    assert departures(setup_of(cfg)) == {}
+    assert departures(cfg) == {}
 
 
 def test_dassls_precedence_and_pairs_after_a_list_flag(tmp_path):
@@ -65,7 +65,7 @@ def test_each_shipped_file_is_for_its_folders_trainer(file, said):
 @pytest.mark.parametrize(
     ("trainer", "key", "value", "reason"),
     [
-        ("SemAlign", "INPUT.INTERPOLATION", "bicubic", "antialiased"),
+        ("SemAlign", "INPUT.NO_TRANSFORM", True, "name the transforms"),
         ("SemAlign", "OPTIM.STAGED_LR", True, "the head has its own rate"),
         ("UPCSC", "TRAINER.STYLEMATCH.P_OPTIM.SGD_DAMPNING", 0.5, "no dampening"),
         ("ERM", "TRAINER.STYLEMATCH.APPLY_AUG", True, "use FixMatch"),
@@ -82,7 +82,7 @@ def test_foreign_keys_are_read_and_are_no_part_of_a_config():
     theirs = {"VERBOSE": False, "OPTIM.STAGED_LR": False, "TRAINER.STYLEMATCH.N_ENSEMBLE": 3}
     cfg = build_config(theirs, {"TRAINER.NAME": "FixMatch", "TRAINER.STYLEMATCH.CONF_THRE": 0.5})
     assert cfg == build_config({"TRAINER.NAME": "FixMatch", "TRAINER.SSDGFIXMATCH.CONF_THRE": 0.5})
-    assert not {"VERBOSE", "OPTIM.STAGED_LR", "TRAINER.SSDGFIXMATCH.N_ENSEMBLE"} & flatten(cfg).keys()
+    assert not {"VERBOSE", "OPTIM.STAGED_LR", "TRAINER.SSDGFIXMATCH.N_ENSEMBLE"} & cfg.values.keys()
 
 
 def test_a_users_class_reads_its_baselines_files_and_may_take_a_foreign_key_for_its_own(tmp_path):

@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import semalign
 from semalign.engine.training import Training
 from semalign.inference.checkpoint import read_checkpoint
-from semalign.runs.folder import RunFolder
+from semalign.runs.run import Run
 
 
 def test_the_run_folder(trained):
@@ -89,7 +89,7 @@ def test_a_strangers_folder_is_not_overwritten(images, tmp_path):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_two_runs_cannot_write_one_folder(images, tmp_path, engine):
-    with RunFolder(tmp_path).locked():
+    with Run(tmp_path).locked():
         assert "Another process is writing" in refusal(train, images, tmp_path, engine=engine)
 
 

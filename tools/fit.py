@@ -10,7 +10,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("root", help="the folder of your images")
     parser.add_argument("--output-dir", required=True, help="the run folder")
     parser.add_argument("--table", help="a table of path, label and domain, in place of the folders")
-    parser.add_argument("--labels", nargs="+", metavar="TABLE", help="more labels, as from `suggest` or `audit`; or a run folder")
+    parser.add_argument(
+        "--labels", nargs="+", metavar="TABLE", help="more labels, as from `suggest` or `audit`; or a run folder"
+    )
     parser.add_argument("--classes", nargs="+", help="names, a .txt file of them, or a YAML file of descriptions")
     parser.add_argument("--source-domains", nargs="+", help="default: all but the target")
     parser.add_argument("--target-domains", nargs="+", help="the unseen domain to test on")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from semalign.cli import STOPS_WITH_STDIN, Parser, add_engine_flag, positive, run_command
-from semalign.data.readers import READERS, read_dataset
+from semalign.data.readers import OUR_DATASETS, read_dataset
 from semalign.errors import SemAlignError
-from semalign.files import cache_root
+from semalign.files import cache_root, locked
 from semalign.log import logger
 from semalign.tools import train
 from semalign.tools._plugin import plugin_for
@@ -50,20 +50,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.dry_run:
         print(*(f"{state:8} {folder}" for folder, state in sweep.states.items()), f"{len(runs)} runs", sep="\n")
         return
-    finished = len(runs) - len(sweep.unfinished)
-    are_ours = all(run.settings.get("DATASET.NAME") in READERS for run in runs)
-    plugin = None if are_ours else plugin_for(args.engine)
-    sweep.check_images(plugin.read_under_dassl if plugin else read_dataset)
-    logger.info(f"{len(runs)} runs, of which {finished} are finished already")
-    if stale := list(sweep.states.values()).count("to score"):
-        logger.info(f"{stale} of those are scored again: their images have changed, or the result does not name them.")
-    sweep.record_plan()
-    if args.launcher == "slurm" and sweep.unfinished:
-        failures = slurm.run_on_slurm(sweep, train.main, dict(args.slurm))
-    else:
-        gpus = local.usable_gpus() if sweep.wants_gpu and sweep.unfinished else []
-        slots = [slot | {STOPS_WITH_STDIN: "1"} for slot in local.device_slots(gpus, args.runs_per_device)]
-        failures = local.run_locally(sweep, train.COMMAND, slots)
+    plugin = None if sweep.datasets <= set(OUR_DATASETS) else plugin_for(args.engine)
+    read = plugin.read_under_dassl if plugin else read_dataset
+    with locked(sweep.folder):
+        logger.info(f"{len(runs)} runs, of which {len(runs) - len(sweep.unfinished)} are finished already")
+        sweep.check_images(read)
+        if stale := list(sweep.states.values()).count("to score"):
+            logger.info(
+                f"{stale} of those are scored again: their images have changed, or the result does not name them."
+            )
+        sweep.fetch_models(read)
+        sweep.record_plan()
+        if args.launcher == "slurm" and sweep.unfinished:
+            failures = slurm.run_on_slurm(sweep, train.main, dict(args.slurm))
+        else:
+            gpus = local.usable_gpus() if sweep.wants_gpu and sweep.unfinished else []
+            slots = [slot | {STOPS_WITH_STDIN: "1"} for slot in local.device_slots(gpus, args.runs_per_device)]
+            failures = local.run_locally(sweep, train.COMMAND, slots)
     if failures:
         listing = "".join(f"\n  {folder}: {reason}" for folder, reason in failures.items())
         raise SemAlignError(f"{len(failures)} of {len(runs)} runs failed; the same command tries them again.{listing}")

@@ -27,7 +27,7 @@ def register_trainers() -> None:
 
 
 def extend_cfg(cfg: CfgNode) -> None:
-    """Add our keys to Dassl's config, and record from now on which keys are assigned. Existing keys keep their values."""
+    """Add our keys to Dassl's config, and record from now on which keys are assigned. No value is changed."""
     register_trainers()
     dassls, present = flatten(get_cfg_default()), flatten(cfg)
     # On a second call, an assignment since the first stays a choice.

@@ -58,4 +58,6 @@ def _read_registered(ours: Config, theirs: CfgNode) -> Dataset:
     labeled, unlabeled, val = (items(part, sources) for part in parts[:3])
     class_names = [foreign.lab2cname.get(label) or str(label) for label in range(foreign.num_classes)]
     found = list(dict.fromkeys(item.domain for item in labeled + unlabeled))
-    return Dataset(folder, class_names, found, targets, Split(labeled, unlabeled, "found"), val, items(parts[3], targets))
+    return Dataset(
+        folder, class_names, found, targets, Split(labeled, unlabeled, "found"), val, items(parts[3], targets)
+    )

@@ -96,7 +96,9 @@ def positive(text: str) -> int:
 def config_layers(args: argparse.Namespace, pairs: Settings, *, builds_network: bool = True) -> list[Settings]:
     """In Dassl's order: the dataset's file, the trainer's file, the flags, the pairs."""
     readers = (read_settings if builds_network else read_dataset_settings, read_settings)
-    files = [read(name) for read, name in zip(readers, (args.dataset_config_file, args.config_file), strict=True) if name]
+    files = [
+        read(name) for read, name in zip(readers, (args.dataset_config_file, args.config_file), strict=True) if name
+    ]
     flags = {key: value for flag, key in _FLAG_KEYS.items() if (value := getattr(args, flag, None)) not in (None, "")}
     return [*files, flags, pairs]
 

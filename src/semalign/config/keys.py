@@ -193,7 +193,9 @@ _DATALOADER = {
 _BACKBONE = {
     "NAME": Option("resnet18", "`--backbone`: a timm name, or a Hugging Face id or folder"),
     "PRETRAINED": Option(True, "start from `WEIGHTS`"),
-    "WEIGHTS": Option("", "a timm name, a Hugging Face id or folder, or a file; empty follows `NAME`", is_location=True),
+    "WEIGHTS": Option(
+        "", "a timm name, a Hugging Face id or folder, or a file; empty follows `NAME`", is_location=True
+    ),
 }
 _MODEL = {
     **under("BACKBONE", with_fields(_BACKBONE, scope=_TRAIN_AND_FIT, role=Role.TASK)),

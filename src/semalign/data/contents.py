@@ -1,6 +1,7 @@
 """What a user's folder holds: each image's label, domain, split and group, from its folders or from a table."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -26,16 +27,14 @@ class Contents:
     digests: dict[str, str]
     layout: str  # empty for a table
     passed_over: list[str]
-    # The images under the root that a table omits: those among the entries, and the others by the reason.
-    unlisted_used: list[str] = field(default_factory=list)
-    unlisted_left_out: dict[str, list[str]] = field(default_factory=dict)
 
     @cached_property
     def domains(self) -> list[str]:
         return sorted({entry.domain for entry in self.entries})
 
 
-def read_contents(request: DataRequest) -> Contents:
+def read_contents(request: DataRequest, labeled: Collection[str] = ()) -> Contents:
+    """`labeled` has the paths that DATASET.MORE_LABELS labels. A table that lists those does not reserve them."""
     root = Path(request.root).expanduser().absolute()
     if not request.root or not root.is_dir():
         raise SemAlignError(f"--root must name the folder of your images; '{request.root}' is not a folder.")
@@ -71,11 +70,11 @@ def read_contents(request: DataRequest) -> Contents:
             f"None of the {len(digests):,} images of {where} is in {root}: {some(digests, 3)}.\n"
             "The table's paths start at --root; check it."
         )
-    unlisted = find_unlisted(root, where, entries, request)
+    unlisted = find_unlisted(root, where, entries, request, labeled)
     report_unlisted(root, unlisted)
     if used := [entry.path for entry in unlisted.used]:
         digests |= file_digests(root, used, use_cache=bool(request.cache))
-    return Contents(root, entries + unlisted.used, digests, layout, passed_over, used, unlisted.left_out)
+    return Contents(root, entries + unlisted.used, digests, layout, passed_over)
 
 
 def _refuse_table_settings(request: DataRequest) -> None:

@@ -41,7 +41,9 @@ def _check_sides(dataset: Dataset, found: Dataset, request: DataRequest) -> None
         if leaked := len(dataset.copies.of_target):
             message += f", besides the {leaked:,} that are copies of target images"
             if dataset.identities.groups:
-                message += " or share a group with one.\nIf each domain numbers its own groups, give those distinct names"
+                message += (
+                    " or share a group with one.\nIf each domain numbers its own groups, give those distinct names"
+                )
         raise SemAlignError(f"{message}.")
     if dataset.targets and not dataset.test:
         raise SemAlignError(
@@ -107,7 +109,9 @@ def _split_folder(dataset: Dataset, found: Undivided, request: DataRequest) -> D
     dataset = _holding_out(dataset, val)
     if not hides_labels:
         return replace(dataset, split=_with_every_label(dataset.split))
-    split = draw_split(dataset.train, dataset.class_names, per_class, request.seed, allow_short=not request.needs_labels)
+    split = draw_split(
+        dataset.train, dataset.class_names, per_class, request.seed, allow_short=not request.needs_labels
+    )
     if file:
         store_split(file, split)
     return replace(dataset, split=split)

@@ -1,20 +1,22 @@
 """SSDGFolder: the reader of the user's own images, with their classes, sources and targets."""
 
+import logging
+
 from semalign.config.option import AUTO
 from semalign.data.contents import Contents, read_contents
 from semalign.data.dataset import NO_LABEL, Dataset, Item, Split, Undivided, choose_domains
-from semalign.data.given_labels import Relabeling
+from semalign.data.given_labels import Relabeling, read_contents_to_relabel
 from semalign.data.identities import Identities, identify
 from semalign.data.listing import report_passed_over
 from semalign.data.names import ONE_DOMAIN, Entry, check_spellings, clean_name, part_mentioned, part_named
 from semalign.data.request import DataRequest
 from semalign.errors import SemAlignError, some
 from semalign.files import digest_of
-from semalign.log import logger
+from semalign.log import logger, only_from
 
 
 def read_folder(request: DataRequest) -> Undivided:
-    contents = read_contents(request)
+    contents = read_contents_to_relabel(request)
     sources, targets = _sources_and_targets(contents, request)
     class_names = _class_names(contents, sources, targets, request)
     _introduce(contents, class_names)
@@ -48,7 +50,8 @@ def identities_of(contents: Contents, request: DataRequest) -> Identities:
 
 def cells_of(request: DataRequest) -> int:
     """How many classes there are, times the sources that have labels."""
-    contents = read_contents(request)
+    with only_from(logging.ERROR):  # `read_folder` says it all
+        contents = read_contents(request)
     sources, targets = _sources_and_targets(contents, request)
     labeled = {entry.domain for entry in _divide(contents.entries, sources, targets)[0] if entry.class_name}
     return len(labeled) * len(_class_names(contents, sources, targets, request))

@@ -7,12 +7,12 @@ wins: a later table, a row that was edited since it was read, or a change to the
 import base64
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from semalign import limits
-from semalign.data.contents import Contents
+from semalign.data.contents import Contents, read_contents
 from semalign.data.duplicates import match
 from semalign.data.identities import Identities, signatures_by_digest
 from semalign.data.label_table import as_on_disk, filled_labels
@@ -43,7 +43,9 @@ class GivenLabels:
 
     def write(self, file: Path, run: Path, root: Path) -> None:
         places = {"run": str(run.absolute()), "root": str(root)}
-        write_json(file, {"format": FORMATS["run folder"], **places, "labels": self.labels, "tables": self.tables}, None)
+        write_json(
+            file, {"format": FORMATS["run folder"], **places, "labels": self.labels, "tables": self.tables}, None
+        )
 
     @classmethod
     def read(cls, file: Path, root: Path) -> "GivenLabels":
@@ -63,6 +65,14 @@ class GivenLabels:
             raise SemAlignError(f"{file} is damaged. Move it away, and give its tables again.") from None
 
 
+def read_contents_to_relabel(request: DataRequest) -> Contents:
+    """As `read_contents`, where the labels that a run keeps count as their tables would."""
+    root = Path(request.root).expanduser().absolute()
+    kept = [GivenLabels.read(Path(name), root) for name in request.more_labels if Path(name).name == LABELS_FILE]
+    request = replace(request, more_labels=[*request.more_labels, *(table for each in kept for table in each.tables)])
+    return read_contents(request, {given.path for each in kept for given in each.labels})
+
+
 class Relabeling:
     """Reads DATASET.MORE_LABELS in order. `by_path` then has the labels in force, and `kept` what a run stores.
 
@@ -70,7 +80,13 @@ class Relabeling:
     """
 
     def __init__(
-        self, contents: Contents, identities: Identities, request: DataRequest, classes: Collection[str], *, rereads: bool
+        self,
+        contents: Contents,
+        identities: Identities,
+        request: DataRequest,
+        classes: Collection[str],
+        *,
+        rereads: bool,
     ) -> None:
         self._contents, self._identities, self._request = contents, identities, request
         self._classes = {name.casefold(): name for name in classes}
@@ -168,7 +184,7 @@ class Relabeling:
             return ""
         raise SemAlignError(
             f"{where}: {unknown('class', label, sorted(known.values()))}\n"
-            "Give that image another label in a table. For a new class, name all classes with --classes or DATASET.CLASSES."
+            "Correct it in the table. For a new class, name all classes with --classes or DATASET.CLASSES."
         )
 
 

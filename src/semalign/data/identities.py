@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from semalign.config.keys import EXACT
 from semalign.data.duplicates import find_duplicates, signatures_of
@@ -37,7 +35,9 @@ def identify(folder: Path, digests: Mapping[str, str], groups: Mapping[str, str]
     images = dict(digests) if request.separate_copies else {}
     if request.separate_copies not in (False, EXACT):
         originals = find_duplicates(
-            set(digests.values()) - {""}, lambda: signatures_by_digest(folder, digests, request), use_cache=bool(request.cache)
+            set(digests.values()) - {""},
+            lambda: signatures_by_digest(folder, digests, request),
+            use_cache=bool(request.cache),
         )
         images |= {path: originals[digest] for path, digest in digests.items() if digest in originals}
     return Identities(images, _clusters(images, groups), groups)
@@ -53,10 +53,12 @@ def _clusters(images: Mapping[str, str], groups: Mapping[str, str]) -> Mapping[s
     """The connected components of the graph that links each image to its groups."""
     if not groups:
         return images
+    from scipy.sparse import coo_array, csgraph  # slow to import, and most datasets have no groups
+
     links = [(images.get(path) or path, f"\0{group}") for path, group in groups.items()]  # no path starts with NUL
     nodes = {name: number for number, name in enumerate(dict.fromkeys(name for link in links for name in link))}
     ends = np.array([[nodes[name] for name in link] for link in links]).T
     graph = coo_array((np.ones(len(links)), tuple(ends)), shape=(len(nodes), len(nodes)))
-    components = connected_components(graph, directed=False)[1].tolist()
+    components = csgraph.connected_components(graph, directed=False)[1].tolist()
     of_paths = {path: images.get(path) or path for path in (*images, *groups)}
     return {path: f"\0{components[nodes[image]]}" if image in nodes else image for path, image in of_paths.items()}

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
@@ -47,7 +47,9 @@ class _ListedRows:
     has_reserved: bool = False
 
 
-def find_unlisted(root: Path, table: Path, entries: list[Entry], request: DataRequest) -> Unlisted:
+def find_unlisted(
+    root: Path, table: Path, entries: list[Entry], request: DataRequest, labeled: Collection[str]
+) -> Unlisted:
     """Under `auto`, an omitted image is used only if nothing suggests that it is for scoring or is no real image."""
     if request.unlisted == "ignore":
         return Unlisted([], {})
@@ -63,7 +65,7 @@ def find_unlisted(root: Path, table: Path, entries: list[Entry], request: DataRe
     if request.unlisted != "unlabeled":
         reasons = _reasons_to_leave_out(folders, omitted, entries, request, has_domains)
         exempt = [table, *(Path(locate(name, request.root)) for name in request.more_labels)]
-        candidates = [path for path in omitted if path not in reasons]
+        candidates = [path for path in omitted if path not in reasons and path not in labeled]
         reasons |= listed_in_other_tables(root, table.parent, candidates, exempt)
         for path in sorted(reasons):
             left_out[reasons[path]].append(path)

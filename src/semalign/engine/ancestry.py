@@ -1,4 +1,4 @@
-"""What the model in a checkpoint or an export has learnt from. Such a file lists no images, but the run beside it does."""
+"""What the model in a checkpoint or an export has learnt from. It lists no images, but the run beside it does."""
 
 from pathlib import Path
 

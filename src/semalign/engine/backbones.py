@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from semalign.config.config import Config
-
 from semalign.errors import SemAlignError
 from semalign.inference.loading import stored_classifier
 from semalign.log import logger

@@ -35,7 +35,7 @@ def own_choices(dataset: Dataset, batch_size: int, *, needs_domains: bool = Fals
 
 
 def with_workable_sampler(cfg: Config, dataset: Dataset, title: str, *, needs_domains: bool) -> Config:
-    """For a new run. Sources that cannot each have a group are pooled, unless the user or the method needs the groups."""
+    """For a new run. Sources that cannot each have a group are pooled, unless the user or the method objects."""
     has_labels, has_unlabeled = ({i.domain for i in part} for part in (dataset.split.labeled, dataset.split.unlabeled))
     lack, cure = "", ""
     if without := [name for name in dataset.sources if name not in has_labels]:

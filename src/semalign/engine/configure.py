@@ -1,4 +1,4 @@
-"""Resolving a command's config: the paper's settings, the defaults that depend on others, the stored run's, the user's."""
+"""Resolving a command's config: from the defaults, the stored run's settings and the user's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from semalign.config.config import Config, Origin
-from semalign.config.keys import FIT, FIT_OPTIONS, SHARED_OPTIONS
+from semalign.config.keys import FIT_OPTIONS, SHARED_OPTIONS
 from semalign.config.layers import check_lists, last_given, merge
 from semalign.config.option import AUTO, Option, under
 from semalign.config.translation import DASSLS_BENCHMARKS, DIALECTS, Dialect, Translator, trainers_options
@@ -42,9 +42,9 @@ def parse_layers(layers: Sequence[Layer], translator: Translator) -> Settings:
     settings = merge([translator.translate(layer) for layer in layers], translator.options, others)
     if settings.get("MODEL.INIT_WEIGHTS") and (earlier := Run(settings["MODEL.INIT_WEIGHTS"])).path.is_dir():
         settings["MODEL.INIT_WEIGHTS"] = str(earlier.checkpoint())  # the rest of that folder may change
-    if any(Path(name).expanduser().is_dir() for name in settings.get(_LABELS, ())):
-        if tables := tuple(table for name in settings.pop(_LABELS) for table in _tables_of(name)):
-            settings[_LABELS] = tables
+    if (names := settings.pop(_LABELS, None)) is not None:
+        tables = tuple(table for name in names for table in _tables_of(name))
+        settings |= {_LABELS: tables} if tables or not names else {}  # only an empty list drops a run's labels
     if "MODEL.BACKBONE.NAME" in settings:
         settings["MODEL.BACKBONE.NAME"] = settings["MODEL.BACKBONE.NAME"].removeprefix("timm/")
     return settings

@@ -12,7 +12,7 @@ from semalign.models.pretraining import PAPER_WEIGHTS
 
 
 def departures(cfg: Config, expected: Mapping[str, Any] | None = None) -> Settings:
-    """The settings of a training run that differ from the protocol's. `expected` has those that follow from the data."""
+    """The settings that differ from the protocol's. `expected` has those that follow from the data."""
     protocol = {key: cfg[key] for key in ("TRAINER.NAME", "DATASET.NAME", "DATASET.PROTOCOL", "OPTIM.MAX_EPOCH")}
     usual = build_config(stored=protocol).values | dict(expected or {})
     usual |= {"DATASET.PROTOCOL": "paper", "OPTIM.MAX_EPOCH": cfg.options["OPTIM.MAX_EPOCH"].default}

@@ -17,7 +17,7 @@ _PROBED_IMAGES = 256
 
 
 class Evaluation:
-    """`images` are all that may be scored, `items` those behind the headline accuracy, and `evaluated_on` their name."""
+    """`images` are all that may be scored, `items` those behind the headline accuracy, `evaluated_on` their name."""
 
     def __init__(self, dataset: Dataset, score: Callable[[Sequence[Item]], Scores], test_split: str) -> None:
         self._dataset, self._score = dataset, score
@@ -65,7 +65,9 @@ class Evaluation:
             "val_labels": len(self.images.val),
             "per_class_accuracy": self.scores.per_class(names) if self.items else {},
         }
-        figures |= self._caveats() if self.items else {"unscored_classes": names, "scored_copies": 0, "predicts_only": None}
+        figures |= (
+            self._caveats() if self.items else {"unscored_classes": names, "scored_copies": 0, "predicts_only": None}
+        )
         if len({item.label for item in self.items}) < 2:  # too little to show a model that has one answer
             probed = _some_of_each(self._dataset.split.labeled)
             figures["predicts_only"] = _only_prediction(self._score(probed), names) if probed else None

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 import torch
-from semalign.config.config import Config
 
+from semalign.config.config import Config
 from semalign.data.dataset import Dataset
 from semalign.engine.runtime import device_name
 from semalign.errors import some

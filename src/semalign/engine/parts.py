@@ -1,8 +1,7 @@
 """From a run's config to the parts of its loop, none of which reads a config."""
 
-from semalign.config.config import Config
-
 from semalign.augment.views import View
+from semalign.config.config import Config
 from semalign.data.dataset import Dataset
 from semalign.data.store import ImageStore
 from semalign.engine.backbones import backbone_of

@@ -66,7 +66,9 @@ def evaluation_of_export(path: Path, given: Settings) -> tuple[Classifier, Evalu
 def _scoring_config(given: Settings, run: Run | None) -> Config:
     """The run's config, with the given settings over it. The model's own range stands for `auto`."""
     stored = run.settings_for(None) if run else {}
-    given = over_stored({key: value for key, value in given.items() if (key, value) != ("INPUT.VALUE_RANGE", AUTO)}, stored)
+    given = over_stored(
+        {key: value for key, value in given.items() if (key, value) != ("INPUT.VALUE_RANGE", AUTO)}, stored
+    )
     defaults = {key: option.default for key, option in SHARED_OPTIONS.items()}
     defaults["DATASET.SEPARATE_COPIES"] = (stored | given).get("DATASET.NAME") == FOLDER
     origins = dict.fromkeys(stored, Origin.STORED) | dict.fromkeys(given, Origin.GIVEN)

@@ -39,7 +39,8 @@ def images_of_run(run: Run, cfg: Config, class_names: list[str], read: Reader) -
     if request.name == FOLDER:
         is_elsewhere = Path(request.root).expanduser().resolve() != run.stored_root.resolve()
         contents = _read_as_stored_or_afresh(cfg, class_names, is_elsewhere)
-        dataset = labeled_folder(contents, cfg, class_names, *(identity[key] for key in _DOMAINS), not is_elsewhere)
+        sources, targets = (identity[key] for key in _DOMAINS)
+        dataset = labeled_folder(contents, cfg, class_names, sources, targets, rereads=not is_elsewhere)
     else:
         dataset = replace(read(cfg.with_values({_DOMAINS[0]: _given(cfg, _DOMAINS[0])})), split=_NO_SPLIT)
         if dataset.class_names != class_names:

@@ -80,7 +80,7 @@ def attention(run: StoredRun) -> Figure | None:
                 wrong = f" as {caption(names[guess], 12)}" if guess != label else ""
                 panel.set_title(caption(names[label], 12) + wrong, fontsize=8, color="crimson" if wrong else "black")
         name = caption(domain, 14)
-        row[0].set_ylabel(f"{name}\n(unseen)" if domain in dataset.targets else name)
+        row[0].set_ylabel(f"{name}\n(unseen)" if domain in run.dataset.targets else name)
     return figure
 
 

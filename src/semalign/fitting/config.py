@@ -27,7 +27,9 @@ OPTIONS = in_scope(SHARED_OPTIONS | FIT_OPTIONS, Scope.FIT)
 def fit_config(*layers: Layer) -> Config:
     """From flat settings, later over earlier. In a fit's folder, keys that are not given take their stored values."""
     translator = Translator(SHARED_OPTIONS | FIT_OPTIONS, "TRAINER.FIT")
-    cfg = resolve(translator, [*layers, {"TRAINER.NAME": FIT}], _stored(layers), {"MODEL.BACKBONE.NAME": USUAL_BACKBONE})
+    cfg = resolve(
+        translator, [*layers, {"TRAINER.NAME": FIT}], _stored(layers), {"MODEL.BACKBONE.NAME": USUAL_BACKBONE}
+    )
     if cfg["MODEL.INIT_WEIGHTS"] or cfg["RESUME"]:
         raise SemAlignError("A fit starts from no earlier run. Leave out MODEL.INIT_WEIGHTS and --resume.")
     for_training = {key: option.default for key, option in SHARED_OPTIONS.items() if key not in OPTIONS}

@@ -52,7 +52,7 @@ class Student:
         return run_config(data, self._own, defaults=_BATCHES)
 
     def hand_over(self, dataset: Dataset, logits: Tensor) -> None:
-        """The teacher's probabilities for each training image. A student that has begun keeps those that it began with."""
+        """Write the probabilities of each training image. A student that has begun keeps those that it has."""
         if Run(self.folder).is_begun and self._probabilities.exists():
             return
         digests = [dataset.digests[item.path] for item in dataset.train]

@@ -48,7 +48,7 @@ def fit(
     distill: str | None = None,
     student_settings: Settings | None = None,
 ) -> "Fit":
-    """Fit a model, store it, and with `distill` train that backbone on it. A refusal leaves the stored fit as it was."""
+    """Fit a model, store it, and with `distill` train that backbone on it. A refusal changes nothing."""
     run = Run(last_given(layers, "OUTPUT_DIR"), layers)
     with transcript() as log, run.locked():
         started, cfg = time.monotonic(), fit_config(*layers)
@@ -93,7 +93,9 @@ class Fit:
         self.device, self._given = choose_device(cfg.USE_CUDA), cfg
         self.precision = quickest_precision(self.device, cfg.TRAIN.PRECISION)
         self._text = self._read_names(dataset)
-        self.cfg = cfg = cfg.with_choices({"INPUT.VALUE_RANGE": training_range(dataset, use_cache=bool(cfg.DATASET.CACHE))})
+        self.cfg = cfg = cfg.with_choices(
+            {"INPUT.VALUE_RANGE": training_range(dataset, use_cache=bool(cfg.DATASET.CACHE))}
+        )
         self._features = features = features_for(cfg, cfg.INPUT.VALUE_RANGE)
 
         images = scorable(dataset)
@@ -117,7 +119,13 @@ class Fit:
         head, doubt = trust.calibrated(learnt, self.sources, scale)
         images, readout = self.cfg.INPUT, Readout(head.weight, head.bias, unit_features=True)
         classifier = Classifier(
-            self._features.backbone, readout, dataset.class_names, images.FIT, images.VALUE_RANGE, doubt, images.INTERPOLATION
+            self._features.backbone,
+            readout,
+            dataset.class_names,
+            images.FIT,
+            images.VALUE_RANGE,
+            doubt,
+            images.INTERPOLATION,
         )
         findings = {
             "shares": learnt.shares,

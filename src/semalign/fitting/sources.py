@@ -73,7 +73,9 @@ class Sources:
         order = (self.labels * len(self) + self.turns()).argsort(stable=True)
         # In that order, the first labeled image of a cluster takes a turn, and the others follow it.
         clusters = (torch.arange(len(self)) if self.clusters is None else self.clusters)[order]
-        keys = torch.where(self.is_labeled[order], clusters, -1 - torch.arange(len(self))).unique(return_inverse=True)[1]
+        keys = torch.where(self.is_labeled[order], clusters, -1 - torch.arange(len(self))).unique(return_inverse=True)[
+            1
+        ]
         firsts = torch.full((len(self),), len(self)).scatter_reduce(0, keys, torch.arange(len(self)), "amin")[keys]
         turns = firsts.unique(return_inverse=True)[1]
         return torch.where(self.is_labeled, turns[order.argsort()] % count, -1)

@@ -85,5 +85,9 @@ def _is_stored(classifier: Classifier, run: Run) -> bool:
 
 
 def _refusal(run: Run, what: str) -> SemAlignError:
-    carry = f"; --labels {run.path} brings along the labels that it was given" if run.settings["DATASET.MORE_LABELS"] else ""
+    carry = (
+        f"; --labels {run.path} brings along the labels that it was given"
+        if run.settings["DATASET.MORE_LABELS"]
+        else ""
+    )
     return SemAlignError(f"{run.path} holds a fit with {what}.\nTo fit this too, choose another --output-dir{carry}.")

@@ -15,7 +15,9 @@ def tell_verdict(result: dict[str, Any]) -> None:
     if unknown := result["unknown_classes"]:
         logger.warning(f"No label and no useful name tells of {some(unknown)}, so it will never be predicted.")
     if not result["calibrated"]:
-        logger.warning("No label could be left out and predicted from the others, so the probabilities are not calibrated.")
+        logger.warning(
+            "No label could be left out and predicted from the others, so the probabilities are not calibrated."
+        )
     if not result["left_out"]:
         logger.warning("Too few labels to try the fit on. `semalign suggest` picks the images to label.")
         return

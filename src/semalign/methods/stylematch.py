@@ -27,7 +27,9 @@ class StyleMatch(Method):
         "ADAIN_VGG": _weights_option("weights/vgg_normalised.pth"),
         "ADAIN_DECODER": _weights_option("weights/decoder.pth"),
         "INFERENCE_MODE": Option("deterministic", "ensemble averages sampled heads", ("deterministic", "ensemble")),
-        "N_ENSEMBLE": Option(10, "heads in the ensemble", minimum=1, maximum=1000, only_if=("INFERENCE_MODE", "ensemble")),
+        "N_ENSEMBLE": Option(
+            10, "heads in the ensemble", minimum=1, maximum=1000, only_if=("INFERENCE_MODE", "ensemble")
+        ),
     }
 
     def __init__(self, backbone: Backbone, class_names: Sequence[str], cfg: CfgNode) -> None:

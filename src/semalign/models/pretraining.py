@@ -18,6 +18,7 @@ class OwnInput(NamedTuple):
     size: tuple[int, ...] | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    interpolation: str | None = None
 
 
 # For a Hugging Face model that was saved without its preprocessor.

@@ -40,7 +40,9 @@ def settings(stored: Settings, record: Mapping[str, Any], folder: Path) -> Setti
         converted["DATASET.UNLISTED"] = "ignore"
     # It names its tables of labels by their absolute paths. Those that lay in the run folder have moved with it.
     tables = map(Path, stored.get("DATASET.MORE_LABELS", ()))
-    moved = [folder / table.name if not table.exists() and (folder / table.name).exists() else table for table in tables]
+    moved = [
+        folder / table.name if not table.exists() and (folder / table.name).exists() else table for table in tables
+    ]
     return converted | {"DATASET.MORE_LABELS": tuple(map(str, moved))}
 
 

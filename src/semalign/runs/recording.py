@@ -20,7 +20,7 @@ from semalign.runs.seen import write_signatures
 
 
 def record_run(run: Run, staging: Path, cfg: Config, dataset: Dataset, continued: Run | None = None) -> None:
-    """Write the run's files into `staging`, from `Run.replacing`. `continued` is the stored run that this one resumes."""
+    """Write the run's files into `staging`, from `Run.replacing`. `continued` is the run that it resumes."""
     digest = training_digest(dataset.split, dataset.digests)
     earlier = continued or (run if run.is_begun else None)
     kept = [key for key in earlier.record.chosen if cfg.origin(key) is Origin.STORED] if earlier else []

@@ -26,7 +26,7 @@ def find_images(run: Run, dataset: Dataset, request: DataRequest) -> Dataset:
         changes = [f"classes that are new or gone: {some(differing)}"]
     elif not has_same_training_images(run, dataset):
         is_drawn_here = request.name == FOLDER and not request.split_dir
-        # Earlier releases trained on rows that are now known to be reserved. Such a run goes on, but is not scored on them.
+        # Earlier releases trained on rows that are now read as reserved. Such a run goes on, unscored on them.
         dataset, changes = manifest.find_in(
             dataset, split_is_given=not is_drawn_here, also_in_test=request.divides_by_bytes
         )

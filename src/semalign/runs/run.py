@@ -199,7 +199,7 @@ class Run:
         self._move_into_place()
 
     def set_aside(self, names: Iterable[str], made_after: Path | None = None) -> None:
-        """Move what was made from an earlier model into a folder under outdated/, so that it cannot pass for current."""
+        """Move what was made from an earlier model into a folder under outdated/, lest it pass for current."""
         inputs = set(map(str, self.settings.values()))
         paths = [path for name in names if (path := self.path / name).exists() and str(path.absolute()) not in inputs]
         if made_after:  # what was in the folder before that file is the user's own

@@ -120,7 +120,12 @@ class Grid:
 
     def _settings_of(self, task: Task, row: Row, last: Settings, seed: int) -> Settings:
         """From the most general to the most particular."""
-        settings = (task.fits_settings if row.trainer == FIT else task.dataset_settings) | row.config | self.settings | row.settings
+        settings = (
+            (task.fits_settings if row.trainer == FIT else task.dataset_settings)
+            | row.config
+            | self.settings
+            | row.settings
+        )
         if task.num_labeled is not None:
             settings[BUDGET] = task.num_labeled
         if task.sources:

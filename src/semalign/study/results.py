@@ -239,7 +239,9 @@ def _refuse_other_images(results: Sequence[ReportedRun], value_of: Callable[[Rep
         _refuse_mixture(known, lambda result: str(value_of(result)), "what was scored", cure)
 
 
-def _refuse_mixture(results: Sequence[ReportedRun], value_of: Callable[[ReportedRun], str], what: str, cure: str) -> None:
+def _refuse_mixture(
+    results: Sequence[ReportedRun], value_of: Callable[[ReportedRun], str], what: str, cure: str
+) -> None:
     first = results[0]
     if other := next((result for result in results if value_of(result) != value_of(first)), None):
         raise SemAlignError(

@@ -25,7 +25,12 @@ class Pick:
 
 
 def select(
-    results: Sequence[ReportedRun], rule: str, by: Collection[str], planned: dict[Path, PlannedRun], *, is_finished: bool
+    results: Sequence[ReportedRun],
+    rule: str,
+    by: Collection[str],
+    planned: dict[Path, PlannedRun],
+    *,
+    is_finished: bool,
 ) -> list[Pick]:
     """Of equal points the last wins, as in DomainBed.
 
@@ -59,7 +64,9 @@ def _budgets_on_offer(results: list[ReportedRun]) -> dict[str, str]:
     }
 
 
-def _picks(family: list[ReportedRun], rule: str, planned: dict[Path, PlannedRun], budgets: dict[str, str]) -> list[Pick]:
+def _picks(
+    family: list[ReportedRun], rule: str, planned: dict[Path, PlannedRun], budgets: dict[str, str]
+) -> list[Pick]:
     keys, places, picks = differing_keys(family), defaultdict(list), []
     for result in family:
         places[result.targets, result.sources, result.seed].append(result)
@@ -69,7 +76,9 @@ def _picks(family: list[ReportedRun], rule: str, planned: dict[Path, PlannedRun]
             raise SemAlignError(f"{rivals[0].path} and its rivals include one run twice. Report one of them.")
         best = max(reversed(rivals), key=lambda result: _score(result, rule))
         point = planned[best.run_folder].point if best.run_folder in planned else ""
-        chosen = replace(best, settings={key: value for key, value in best.settings.items() if key not in keys} | budgets)
+        chosen = replace(
+            best, settings={key: value for key, value in best.settings.items() if key not in keys} | budgets
+        )
         picks.append(
             Pick(chosen, point or describe(best, keys), _score(best, rule), len(rivals), sorted(unplanned - points))
         )

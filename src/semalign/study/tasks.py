@@ -1,6 +1,7 @@
 """The tasks of a sweep on one dataset: each label budget, target and choice of sources."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from semalign.data.readers import labels_in_all
 from semalign.data.request import DataRequest
 from semalign.engine.configure import build_config
 from semalign.errors import SemAlignError, unknown
+from semalign.log import only_from
 
 BUDGET, SOURCES, TARGETS = "DATASET.NUM_LABELED", "DATASET.SOURCE_DOMAINS", "DATASET.TARGET_DOMAINS"
 
@@ -32,7 +34,7 @@ class Task:
 
 def benchmarks_domains(name: str) -> Sequence[str]:
     """Those of any other dataset are not known without its images."""
-    kind = read_settings(dataset_config(name)).get("DATASET.NAME", "")
+    kind = str(read_settings(dataset_config(name)).get("DATASET.NAME", ""))
     benchmark = BENCHMARKS.get(DASSLS_BENCHMARKS.get(kind, kind))
     return benchmark.domains if benchmark else ()
 
@@ -50,7 +52,8 @@ def tasks_of(
         if not (targets := [domain for domain in domains if domain in targets or not targets]):
             return  # they are another benchmark's
     elif kind == FOLDER and (sources or (data.get("DATASET.PROTOCOL") == "paper" and not targets)):
-        domains = read_contents(DataRequest.from_config(build_config(data))).domains
+        with only_from(logging.ERROR):
+            domains = read_contents(DataRequest.from_config(build_config(data))).domains
         named_sources = SHARED_OPTIONS[SOURCES].parse(SOURCES, data.get(SOURCES, ()))
         if data.get("DATASET.PROTOCOL") == "paper" and len(domains) > 1:
             targets = targets or [domain for domain in domains if domain not in named_sources]
