@@ -6,10 +6,20 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 from support import CLASS_NAMES, make_folder, make_miniature, train
 
 from semalign.log import transcript
 from semalign.models.adain import AdaIN
+
+# The generated tests are seeded and quick. `--hypothesis-profile long` draws new cases, and many more.
+settings.register_profile("long", deadline=None, suppress_health_check=list(HealthCheck), max_examples=200)
+settings.register_profile("quick", settings.get_profile("long"), max_examples=15, derandomize=True)
+
+
+def pytest_configure(config):
+    if not config.getoption("--hypothesis-profile"):
+        settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,19 +2,22 @@
 
 import importlib
 import importlib.util
+import io
+import itertools
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.data.images import shown_image
@@ -56,6 +59,35 @@ def picture(label, rng, side=20):
     """Noise around a colour that tells the class."""
     colour = 60 + 130 * (np.arange(3) == label % 3)
     return Image.fromarray((colour + rng.integers(-50, 50, (side, side, 3))).astype(np.uint8))
+
+
+def scene(label, seed, side=48):
+    """Blotches on a colour that tells the class. Unlike noise, they survive resizing and compression."""
+    blotches = picture(label, np.random.default_rng(seed), side=8)
+    return blotches.resize((side, side), Image.Resampling.BICUBIC)
+
+
+COPY_FORMS = ["bytes", "metadata", "bmp", "smaller", "larger", "jpeg"]
+
+
+def save_copy(original, stem, form):
+    """Save the same image again in one of COPY_FORMS, at `stem` with a suffix. Returns its path."""
+    path = stem.with_suffix({"bytes": original.suffix, "bmp": ".bmp", "jpeg": ".jpg"}.get(form, ".png"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if form == "bytes":
+        return shutil.copy(original, path)
+    with Image.open(original) as image:
+        side = round(image.width * {"smaller": 2 / 3, "larger": 2}.get(form, 1))
+        text = PngImagePlugin.PngInfo()
+        text.add_text("Comment", stem.name)
+        image.resize((side, side), Image.Resampling.LANCZOS).save(path, quality=90, pnginfo=text)
+    return path
+
+
+def make_scenes(root, domains="abd", classes=("cat", "dog"), each=10, seed=0):
+    for domain, (label, name), number in itertools.product(domains, enumerate(classes), range(each)):
+        save(scene(label, [seed, ord(domain[0]), label, number]), root / domain / name / f"{number}.png")
+    return root
 
 
 def save(image, path):
@@ -180,6 +212,45 @@ def signal_in_step(step, number=signal.SIGINT):
             yield
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+# A fit in a fraction of a second. Random filters tell colours apart.
+QUICK_FIT = {"MODEL.BACKBONE.NAME": "test_resnet", "MODEL.BACKBONE.PRETRAINED": False, "INPUT.SIZE": 16}
+QUICK_FIT |= {"TRAIN.PRECISION": "fp32", "USE_CUDA": False}
+
+
+def quick_fit(root, output, *flags, settings=None):
+    """The fit's result."""
+    run("fit", root, "--output-dir", output, *flags, *pairs(QUICK_FIT | (settings or {})))
+    return json.loads((output / "result.json").read_text())
+
+
+def scores(*arguments):
+    """What `semalign evaluate` prints, as JSON."""
+    with redirect_stdout(io.StringIO()) as printed:
+        run("evaluate", *arguments[:2], "--format", "json", *arguments[2:])
+    return json.loads(printed.getvalue())
+
+
+def write_table(path, rows, header="path,label"):
+    path.write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]) + "\n")
+    return path
+
+
+def killed_at(operation, action):
+    """Run the action in a process that dies, with no clean-up, before that renaming of a file. False if it never did."""
+    if (child := os.fork()) == 0:
+        count = itertools.count()
+
+        def dying(rename):
+            return lambda *paths: os._exit(9) if next(count) == operation else rename(*paths)
+
+        try:
+            Path.replace, Path.rename = dying(Path.replace), dying(Path.rename)
+            action()
+        finally:
+            os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
 
 
 def evaluate(run_folder, *arguments, engine="builtin"):

@@ -270,8 +270,8 @@ def test_an_audit_finds_a_wrong_label_copies_and_an_outlier(fit, tmp_path):
     rows = rows_of(folder / "audit.csv")
     assert [(row["problem"], row["path"], row["same_as"] or row["given"]) for row in rows] == [
         ("wrong label", f"a/{name}/wrong.png", name),
-        ("copy", "b/unlabeled/same.png", "a/dog/1.png"),
         ("copy", "b/unlabeled/resaved.bmp", "b/dog/2.png"),
+        ("copy", "b/unlabeled/same.png", "a/dog/1.png"),
         ("outlier", "a/unlabeled/grey.png", ""),
     ]
     page = (folder / "audit.html").read_text()
@@ -330,14 +330,14 @@ def test_a_sweep_names_it_as_a_trainer_and_it_has_a_column_of_its_own(tiny_clip,
 
 
 @pytest.mark.parametrize(
-    ("flag", "backbone"), [("--config-file", "resnet18"), ("--dataset-config-file", USUAL_BACKBONE)]
+    ("file", "backbone"), [("configs/datasets/ssdg_pacs.yaml", USUAL_BACKBONE), ("mine.yaml", "resnet18")]
 )
-def test_only_a_datasets_file_has_its_resnet_passed_over(tmp_path, flag, backbone):
-    (tmp_path / "some.yaml").write_text("MODEL: {BACKBONE: {NAME: resnet18}}")
+def test_only_a_shipped_datasets_file_has_its_network_passed_over(tmp_path, monkeypatch, file, backbone):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text("MODEL: {BACKBONE: {NAME: resnet18}}")
     with mock.patch("semalign.fitting.run.fit") as fit:
-        flags = ["--trainer", "fit", flag, tmp_path / "some.yaml", "--output-dir", tmp_path / "run"]
-        run("train", *flags, "MODEL.BACKBONE.PRETRAINED", False)
-    assert backbone == fit.call_args.args[0].MODEL.BACKBONE.NAME
+        run("train", "--trainer", "fit", "--dataset-config-file", file, "MODEL.BACKBONE.PRETRAINED", False)
+    assert backbone == fit_config(*fit.call_args.args[0]).MODEL.BACKBONE.NAME
 
 
 def test_a_student_learns_from_the_fit_and_from_no_other(fit, tmp_path, said):
@@ -353,7 +353,12 @@ def test_a_student_learns_from_the_fit_and_from_no_other(fit, tmp_path, said):
         train, root, tmp_path / "leak", teacher | {"DATASET.TARGET_DOMAINS": "a"}, base=OWN
     )
     (root / "a/unlabeled/0.png").unlink()
-    assert "earlier fit" in refusal(fit, root, *flags)
+    before = snapshot(tmp_path / "run")
+    assert "TRAIN.MAX_STEPS was 40" in refusal(fit, root, *flags, "TRAIN.MAX_STEPS", 1)
+    assert snapshot(tmp_path / "run") == before
+    fit(root, "--distill", "test_resnet")  # the new student keeps the settings that the earlier one was given
+    results = [semalign.load(tmp_path / "run" / name).result for name in ("outdated/1/distilled", "distilled")]
+    assert [(each["split"]["unlabeled"], each["steps"]) for each in results] == [(36, 40), (35, 40)]
 
 
 def test_the_benchmark_measures_and_times_it(tiny_clip, fitted, said):
