@@ -180,6 +180,7 @@ def test_the_search_finds_exactly_what_the_pairwise_rule_joins(borderline, monke
     same = Comparison(list(borderline.values())).are_duplicates(firsts, seconds).reshape(count, count)
     assert np.array_equal(same, same.T) and count < same.sum() < count**2 / 4
     assert match(borderline, borderline) == {names[row]: list(np.array(names)[same[row]]) for row in range(count)}
+    assert np.array_equal(same.ravel(), Comparison(list(borderline.values()))._compare(firsts, seconds))  # no shortcut
     for first, second in np.argwhere(same)[::10]:  # the answer for a pair does not depend on the other images
         assert match({"new": borderline[names[first]]}, {"known": borderline[names[second]]})
 

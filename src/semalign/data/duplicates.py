@@ -129,8 +129,8 @@ def _smallest_of_each_set(ordered: list[str], signatures: Mapping[str, bytes]) -
 def _components(signatures: list[bytes]) -> Rows:
     """A number for each signature, shared by those that a chain of duplicates connects."""
     comparison, rows = Comparison(signatures), np.arange(len(signatures))
-    components = rows
-    for firsts, seconds in comparison.candidates(rows, rows):
+    components = rows.copy()
+    for firsts, seconds in comparison.candidates(rows, rows, components):
         # Compare a sample of the pairs at a time, and skip those that are connected by then. Thousands of copies of
         # one image then take thousands of comparisons, not millions.
         count = _FIRST_ROUND
@@ -138,8 +138,8 @@ def _components(signatures: list[bytes]) -> Rows:
             firsts, seconds = firsts[apart], seconds[apart]
             sample = slice(None, None, (len(firsts) // count) | 1)
             same = comparison.are_duplicates(firsts[sample], seconds[sample])
-            components = _joined(components, firsts[sample][same], seconds[sample][same])
-            firsts, seconds, count = np.delete(firsts, sample), np.delete(seconds, sample), 2 * count
+            components[:] = _joined(components, firsts[sample][same], seconds[sample][same])
+            firsts, seconds, count = np.delete(firsts, sample), np.delete(seconds, sample), 8 * count
     return components
 
 

@@ -1,6 +1,6 @@
 """Exact radius search among many points, with matrix products on the leaves of a k-d tree."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,13 @@ _QUERIES = 4096  # compared with a leaf at once
 _SLACK = 1e-5  # relative; it covers the rounding errors of float32
 
 
-def pairs_within(queries: Floats, radii: Floats, points: Floats) -> Iterator[tuple[Rows, Rows]]:
-    """Batches of (query rows, point rows) that hold every point within a query's radius, and a few just outside."""
+def pairs_within(
+    queries: Floats, radii: Floats, points: Floats, narrow: Callable[[Rows, Rows], Rows] | None = None
+) -> Iterator[tuple[Rows, Rows]]:
+    """Batches of (query rows, point rows) that hold every point within a query's radius, and a few just outside.
+
+    `narrow` is given some query rows and point rows, and returns the queries that still need those points.
+    """
     if not (len(queries) and len(points)):
         return
     centred = points - points.mean(0)
@@ -25,6 +30,8 @@ def pairs_within(queries: Floats, radii: Floats, points: Floats) -> Iterator[tup
     limits = np.square(radii * (1 + _SLACK) + 1e-9)
 
     def visit(query_rows: Rows, point_rows: Rows) -> Iterator[tuple[Rows, Rows]]:
+        if narrow:
+            query_rows = narrow(query_rows, point_rows)
         # A projection never lengthens a distance, so a query that is far from the points' box is far from them all.
         inside, outside = projected_points.take(point_rows, 1), projected_queries.take(query_rows, 1)
         outside -= outside.clip(inside.min(1, keepdims=True), inside.max(1, keepdims=True))

@@ -6,6 +6,7 @@ levels from 0 to 255, and were set on copies of digits, photographs, sketches, b
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,11 +39,18 @@ class Comparison:
             self._coarse[batch] = _coarse(luma, chroma)
             self._tolerances[batch] = _tolerances(records[batch], luma, chroma)
 
-    def candidates(self, firsts: Rows, seconds: Rows) -> Iterator[tuple[Rows, Rows]]:
+    def candidates(self, firsts: Rows, seconds: Rows, components: Rows | None = None) -> Iterator[tuple[Rows, Rows]]:
         """Batches of pairs, one row from each side, that hold every duplicate whose first has the larger tolerance.
 
-        A search from both sides therefore finds all duplicates, and each pair only once.
+        A search from both sides therefore finds all duplicates, and each pair only once. Pairs of rows with one
+        number in `components` may be left out, and the caller may update those numbers between batches.
         """
+
+        def unconnected(points: Rows, query_rows: Rows, point_rows: Rows) -> Rows:
+            if components is None or np.ptp(numbers := components[points[point_rows]]):
+                return query_rows
+            return query_rows[components[firsts[query_rows]] != numbers[0]]
+
         if not len(seconds):
             return
         # Most sets have one usual size, and the search among its images can use the smaller tolerance.
@@ -53,7 +61,8 @@ class Comparison:
             (seconds[is_usual[seconds]], usual_radii),
             (seconds[~is_usual[seconds]], self._tolerances[firsts, 1, _COARSE_RMS]),
         ]:
-            for near_firsts, near_points in pairs_within(self._coarse[firsts], radii, self._coarse[points]):
+            near = pairs_within(self._coarse[firsts], radii, self._coarse[points], partial(unconnected, points))
+            for near_firsts, near_points in near:
                 first, second = firsts[near_firsts], points[near_points]
                 resized = (self._size_ids[first] != self._size_ids[second]).astype(int)
                 own, other = (self._tolerances[rows, resized, _COARSE_RMS] for rows in (first, second))
@@ -63,10 +72,35 @@ class Comparison:
     def are_duplicates(self, firsts: Rows, seconds: Rows) -> NDArray[np.bool_]:
         """An answer for each pair. It depends on the two signatures alone, and not on their order."""
         answers = np.zeros(len(firsts), bool)
-        for start in range(0, len(firsts), _BATCH):
-            batch = slice(start, start + _BATCH)
+        undecided = np.flatnonzero(~self._plainly_distinct(firsts, seconds))
+        for start in range(0, len(undecided), _BATCH):
+            batch = undecided[start : start + _BATCH]
             answers[batch] = self._compare(firsts[batch], seconds[batch])
         return answers
+
+    def _plainly_distinct(self, firsts: Rows, seconds: Rows) -> NDArray[np.bool_]:
+        """A shortcut that changes no answer, for many pairs among few images of one size, as from a fixed camera."""
+        (first_rows, first_at), (second_rows, second_at) = (
+            np.unique(r, return_inverse=True) for r in (firsts, seconds)
+        )
+        if len(firsts) <= 2 * (len(first_rows) + len(second_rows)):
+            return np.zeros(len(firsts), bool)
+        first, second = self._blurred_luma(first_rows), self._blurred_luma(second_rows)
+        rounding, mean = 1e-5 * np.abs(second).max(), second.mean(0)
+        first, second = first - mean, second - mean
+        tolerances = 1.01 * np.maximum(self._tolerances[firsts, 0], self._tolerances[seconds, 0]) + rounding
+
+        squares = np.square(first).sum(1)[:, None] + np.square(second).sum(1) - 2 * first @ second.T
+        differ = squares[first_at, second_at] / first.shape[1] > np.square(tolerances[:, _LUMA_RMS])
+        # A defect lies where an image is furthest from the mean image, so compare each pair at those two points.
+        for points in (np.abs(first).argmax(1)[first_at], np.abs(second).argmax(1)[second_at]):
+            differ |= np.abs(first[first_at, points] - second[second_at, points]) > tolerances[:, _LUMA_PEAK]
+        return differ & (self._size_ids[firsts] == self._size_ids[seconds])
+
+    def _blurred_luma(self, rows: Rows) -> Floats:
+        records = self._records.take(rows)
+        luma = spectra(records)[0]
+        return _thumbnail(luma * _gaussian(records["size"], _LUMA_BAND, luma)).reshape(len(rows), -1).astype(float)
 
     def _compare(self, firsts: Rows, seconds: Rows) -> NDArray[np.bool_]:
         first, second = self._records.take(firsts), self._records.take(seconds)
@@ -147,6 +181,10 @@ def _rms(spectrum: Floats) -> Floats:
 
 
 def _peak(spectrum: Floats) -> Floats:
+    return np.abs(_thumbnail(spectrum)).max((1, 2, 3))
+
+
+def _thumbnail(spectrum: Floats) -> Floats:
     side = spectrum.shape[-1]
     basis = cosines(side, side).astype(np.float32)
-    return np.abs(basis.T.copy() @ spectrum @ basis).max((1, 2, 3))
+    return basis.T.copy() @ spectrum @ basis
