@@ -144,6 +144,15 @@ def test_faint_high_bit_depth_images_stay_distinct(tmp_path, kind, offset, unit)
     assert sets_of(signatures_in(tmp_path)) == [["1.tif", "halved.tif"]]
 
 
+@pytest.mark.parametrize("missing", [np.nan, np.inf, np.finfo(np.float32).min])
+def test_float_images_with_missing_values_stay_distinct(tmp_path, missing):
+    for name, seed in [("a", 0), ("b", 1), ("copy of a", 0)]:
+        values = np.asarray(scene(seed).convert("F")) / 255
+        values[:20] = missing
+        tifffile.imwrite(tmp_path / f"{name}.tif", values, description=name)
+    assert sets_of(signatures_in(tmp_path)) == [["a.tif", "copy of a.tif"]]
+
+
 def test_flat_images_match_only_in_the_same_colour():
     colours = [(0, 0, 0), (1, 0, 0), (0, 0, 1), (128, 128, 128), (129, 129, 129), (128, 128, 129), (255, 255, 255)]
     small, large = (

@@ -251,11 +251,12 @@ def _unrounded_high_depth(
     is_inverted: bool = False,
     is_premultiplied: bool = False,
 ) -> Unrounded:
+    if colours.dtype.kind == "f":
+        # NaN, infinity and the largest floats mark missing data, and would drown the real values.
+        colours = np.where(np.abs(colours) < np.float32(1e12), colours, 0)
     black, white = declared or depth._standard_range(colours)
     if is_inverted:
         black, white = white, black
-    if colours.dtype.kind == "f":
-        colours = np.nan_to_num(colours, nan=black, posinf=white, neginf=black)
     if opacity is not None:
         opaque = 1 if opacity.dtype.kind == "f" else np.iinfo(opacity.dtype).max
         alpha = np.nan_to_num(opacity.astype(np.float32) / opaque).clip(0, 1)
