@@ -86,7 +86,7 @@ def save_copy(original, stem, form):
 
 def make_scenes(root, domains="abd", classes=("cat", "dog"), each=10, seed=0):
     for domain, (label, name), number in itertools.product(domains, enumerate(classes), range(each)):
-        save(scene(label, [seed, ord(domain[0]), label, number]), root / domain / name / f"{number}.png")
+        save(scene(label, [seed, label, number, *domain.encode()]), root / domain / name / f"{number}.png")
     return root
 
 
@@ -238,7 +238,7 @@ def write_table(path, rows, header="path,label"):
 
 
 def killed_at(operation, action):
-    """Run the action in a process that dies, with no clean-up, before that renaming of a file. False if it never did."""
+    """Run the action in a process that dies, with no clean-up, before that renaming of a file. Says if it died."""
     if (child := os.fork()) == 0:
         count = itertools.count()
 

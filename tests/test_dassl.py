@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import sys
 import pytest
 import torch
 from support import (
+    CLASS_NAMES,
     OWN,
     REPOSITORY,
     STUDY,
@@ -17,21 +19,25 @@ from support import (
     checkout,
     make_miniature,
     make_oblongs,
+    make_scenes,
     needs_dassl,
     pairs,
     refusal,
     run,
     same_weights,
+    save_copy,
     train,
 )
 
+from semalign.config.keys import SHARED_OPTIONS
+from semalign.config.tree import read_settings
 from semalign.data.readers import read_dataset
 from semalign.data.sampling import DomainSampler
-from semalign.engine.configure import build_config, options_of
-from semalign.engine.dassl_config import given_in
+from semalign.engine.configure import build_config
+from semalign.engine.dassl_config import given_and_defaults
 from semalign.engine.schedules import Schedule
 from semalign.engine.timeline import Timeline
-from semalign.methods import find_method
+from semalign.study.results import read_report
 
 pytestmark = needs_dassl
 PACS = TINY | {"DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
@@ -91,6 +97,9 @@ def test_the_stock_train_py_runs_and_evaluates_semalign(miniatures, tmp_path):
     result = train(miniatures, tmp_path / "ours", base=PACS)
     assert same_weights(tmp_path / "stock", tmp_path / "ours")
     assert (tmp_path / "stock/log.txt").read_text().count("Finish training") == 1
+    train(miniatures, tmp_path / "other", {"TRAINER.NAME": "ERM"}, base=PACS)
+    assert sorted(read_report([tmp_path / "stock", tmp_path / "other"]).columns[0].rows) == ["ERM", "SemAlign"]
+    assert json.loads((tmp_path / "stock/result.json").read_text())["departures"] == result["departures"]
     flags = ["--eval-only", "--model-dir", tmp_path / "stock"]
     printed = python(script, *flags, *dassl_arguments(miniatures, tmp_path / "eval", "SemAlign"))
     assert f"* accuracy: {result['accuracy']:.1f}%" in printed
@@ -149,32 +158,84 @@ def test_dassls_names_are_never_replaced():
     assert {"SSDGFixMatch", "SemAlign", "UPCSC"} <= set(TRAINER_REGISTRY.registered_names())
 
 
-def test_semalign_on_dassls_own_datasets_never_trains_on_the_target(miniatures, tmp_path):
-    changes = {"DATASET.NAME": "PACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
-    result = train(miniatures, tmp_path / "pacs", changes, engine="dassl")
-    assert result["classes"][:2] == ["dog", "elephant"]
-    assert result["split"]["labeled"] == result["split"]["unlabeled"] == 21
-    run("visualize", tmp_path / "pacs")
-    assert (tmp_path / "pacs/figures/index.html").exists()
-    changes = {"DATASET.NAME": "miniDomainNet", "DATASET.TARGET_DOMAINS": "real", "DATASET.NUM_LABELED": 378}
-    train(miniatures, tmp_path / "mini", changes | {"TRAIN.MAX_STEPS": 1}, engine="dassl")
-    split = json.loads((tmp_path / "mini/split.json").read_text())
-    assert {path.split("/")[0] for path, *_ in split["train_x"] + split["train_u"]} == {"clipart", "painting", "sketch"}
+@pytest.mark.parametrize("engine", ["builtin", "dassl"])
+@pytest.mark.parametrize(
+    ("file", "key", "target"),
+    [
+        ("dg/pacs", "pacs", "photo"),
+        ("dg/office_home_dg", "officehome", "art"),
+        ("dg/digits_dg", "digitsdg", "syn"),
+        ("da/mini_domainnet", "minidomainnet", "real"),
+    ],
+)
+def test_dassls_own_files_give_the_baselines_split(miniatures, tmp_path, engine, file, key, target):
+    task = {"DATASET.TARGET_DOMAINS": target, "DATASET.NUM_LABELED": 3 * len(CLASS_NAMES[key]), "TRAIN.MAX_STEPS": 1}
+    base = {key: value for key, value in TINY.items() if key != "DATASET.NAME"} | task
+    flags = ["--dataset-config-file", checkout("Dassl.pytorch") / f"configs/datasets/{file}.yaml"]
+    result = train(miniatures, tmp_path / "run", {}, *flags, engine=engine, base=base)
+    ours = build_config(read_settings(f"configs/datasets/ssdg_{key}.yaml"), base, {"DATASET.ROOT": miniatures})
+    assert (result["dataset"], result["split"]["sha256"]) == (ours.DATASET.NAME, read_dataset(ours).split.digest)
+    assert "semalign download" in refusal(train, tmp_path, tmp_path / "none", {}, *flags, engine=engine, base=base)
 
 
-def test_a_dassl_program_gets_the_schedule_of_own_images_and_takes_whole_seconds():
+@pytest.fixture
+def vlcs(tmp_path):
+    """A dataset of Dassl's, in its layout, with a resized target image among the sources."""
+    for number, domain in enumerate(["CALTECH", "LABELME", "PASCAL", "SUN"]):
+        make_scenes(tmp_path / "data/VLCS" / domain, ["train", "crossval", "test"], each=8, seed=number)
+    for path in list((tmp_path / "data").rglob("*.png")):
+        save_copy(path, path.with_suffix(""), "jpeg"), path.unlink()
+    leak = save_copy(tmp_path / "data/VLCS/SUN/test/cat/0.jpg", tmp_path / "data/VLCS/PASCAL/train/cat/leak", "larger")
+    leak.rename(leak.with_suffix(".jpg"))
+    return tmp_path / "data", {"DATASET.NAME": "VLCS", "DATASET.TARGET_DOMAINS": "sun", "DATASET.NUM_LABELED": 24}
+
+
+def test_a_dataset_of_dassls_takes_the_same_way_as_ours(vlcs, tmp_path):
+    root, task = vlcs
+    result = train(root, tmp_path / "run", task, engine="dassl")
+    assert (result["split"]["labeled"], result["split"]["unlabeled"], result["copies"]["of_target"]) == (24, 24, 1)
+    run("visualize", tmp_path / "run")
+    assert (tmp_path / "run/figures/index.html").exists()
+    harder = train(
+        root, tmp_path / "harder", task | {"DATASET.LONG_TAIL": 4, "DATASET.WRONG_LABELS": 1}, engine="dassl"
+    )
+    assert harder["split"]["labeled"] == 3 * (4 + 1)
+    rows = json.loads((tmp_path / "harder/split.json").read_text())["train_x"]
+    assert all(label == ("/cat/" in path) for path, label, _ in rows)
+
+
+def test_a_dassl_programs_choices_are_honoured_whatever_their_values(images, tmp_path):
+    small = {key: value for key, value in STUDY.items() if key.startswith(("MODEL", "USE_CUDA", "DATASET.NUM"))}
+    small |= {"INPUT.SIZE": (16, 16), "TRAIN.CHECKPOINT_SECONDS": 60}
+
+    def settings(changes):
+        cfg = hosted("ERM", images, tmp_path, small | changes).training.cfg
+        return cfg.DATALOADER.TRAIN_X.SAMPLER, cfg.OPTIM.LR_SCHEDULER, cfg.TRAINER.ERM.C_OPTIM.LR_SCHEDULER
+
+    assert settings({}) == ("RandomSampler", "cosine_steps", "cosine_steps")
+    papers = {"DATALOADER.TRAIN_X.SAMPLER": "SeqDomainSampler", "OPTIM.LR_SCHEDULER": "cosine"}
+    assert settings(papers) == ("SeqDomainSampler", "cosine", "cosine")
+
+
+def test_a_dassl_programs_config_remembers_its_choices_through_copies_and_late_nodes():
     from dassl.config import get_cfg_default
+    from yacs.config import CfgNode
 
     from semalign.trainers import extend_cfg
 
     cfg = get_cfg_default()
+    cfg.OPTIM.LR = 0.5  # in the program's own extend_cfg
     extend_cfg(cfg)
-    for file in ("datasets/folder.yaml", "trainers/paper.yaml"):
-        cfg.merge_from_file(REPOSITORY / "configs" / file)
-    cfg.merge_from_list(["TRAIN.CHECKPOINT_SECONDS", "60"])
-    ours = build_config(given_in(cfg, options_of(find_method("SemAlign"))), {"TRAINER.NAME": "SemAlign"})
-    assert ours.OPTIM.LR_SCHEDULER == ours.TRAINER.SEMALIGN.C_OPTIM.LR_SCHEDULER == "cosine_steps"
-    assert ours.TRAIN.CHECKPOINT_SECONDS == 60
+    cfg.OPTIM.NAME = cfg.OPTIM.NAME
+    cfg.MINE = CfgNode({"A": 1})
+    extend_cfg(cfg)
+    cfg.merge_from_other_cfg(CfgNode({"MINE": {"A": 2}, "DATASET": {"NUM_LABELED": -1}}))
+    for each in cfg, cfg.clone(), pickle.loads(pickle.dumps(cfg)):
+        assert given_and_defaults(each, SHARED_OPTIONS)[0] == {
+            "OPTIM.LR": 0.5,
+            "OPTIM.NAME": "adam",
+            "DATASET.NUM_LABELED": -1,
+        }
 
 
 def test_one_of_dassls_trainers_on_our_dataset(images, tmp_path):

@@ -10,7 +10,6 @@ import io
 import itertools
 import json
 import os
-import shutil
 import tempfile
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, replace

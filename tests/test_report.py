@@ -120,12 +120,15 @@ def test_the_average_over_datasets(write, report):
         ({"precision": "bf16"}, "TRAIN.PRECISION is"),
         ({"departures": {"INPUT.SIZE": [128, 128]}}, "INPUT.SIZE is"),
         ({"split": {"sha256": "other", "unlabeled": 1, "origin": "found"}}, "split is"),
+        ({"scored_images_sha256": "other"}, "what was scored is"),
+        ({"scored_images_sha256": None, "scored_on": {"images": 18, "sha256": "other"}}, "what was scored is"),
+        ({"seed": 9, "scored_images_sha256": None, "scored_on": {"images": 5, "sha256": "x"}}, "but 5 images"),
         ({"format": 2}, "from a newer SemAlign"),
         ({"history": None}, "is damaged"),
     ],
 )
 def test_runs_that_cannot_be_compared_are_refused(write, report, changes, cause):
-    write("DGWM", 1, 50, **changes)
+    write("DGWM", **{"seed": 1, "accuracy": 50} | changes)
     assert cause in refusal(report)
 
 
@@ -185,7 +188,7 @@ def test_runs_with_other_sources_have_a_column_of_their_own(write, report):
 
 
 def test_a_score_on_held_out_images_is_titled_so_and_not_held_to_the_paper(write, report):
-    write("DGWM", 1, 50, evaluated_on="held-out source images", departures={"TEST.SPLIT": "val"})
+    write("DGWM", 1, 50, measure="held_out", departures={"TEST.SPLIT": "val"})
     (table,) = [table for table in report().split("\n\n") if "DGWM" in table]
     assert table.startswith("Held-out source accuracy (%)")
 
@@ -252,6 +255,31 @@ def test_selection_is_on_the_sources_or_says_that_it_is_an_oracle(write, report,
         text = report("--select", "val", "--seeds", 4, 5, "--format", style)
         assert "no selection: Mine,LR=4/photo/seed5; Mine with OPTIM.LR 3, TRAIN.MAX_STEPS 3 (photo, seed 5)." in text
     assert "no selection" not in report("--select", "val", "--seeds", 4)
+
+
+@pytest.mark.parametrize(
+    "other", [{"MODEL.BACKBONE.NAME": "dinov2"}, {"INPUT.SIZE": [448, 448]}, {"OPTIM.MAX_EPOCH": 99}]
+)
+def test_selection_gives_no_method_a_backbone_size_or_budget_that_the_others_lacked(write, report, other):
+    held_out = {"val_accuracy_by_source": {"a": 50}}
+    write("FixMatch", 4, 70, **held_out), write("Mine", 4, 70, **held_out)
+    write("Mine", 4, 90, departures=other, val_accuracy_by_source={"a": 99})
+    assert f"cannot share a column: {next(iter(other))} is" in refusal(report, "--select", "val", "--seeds", 4)
+
+
+def test_a_budget_that_every_method_could_choose_is_stated(write, report):
+    for label, epochs in [("FixMatch", 20), ("FixMatch", 40), ("Mine", 20), ("Mine", 40)]:
+        write(label, 4, epochs, departures={"OPTIM.MAX_EPOCH": epochs}, val_accuracy_by_source={"a": epochs})
+    assert "settings: OPTIM.MAX_EPOCH selected from 20 and 40." in report("--select", "val", "--seeds", 4)
+
+
+def test_an_earlier_releases_result_loses_a_setting_that_had_no_effect(write, report, tmp_path):
+    write("DGWM", 1, 50, departures={"DATALOADER.TRAIN_U.BATCH_SIZE": 32})
+    for file in tmp_path.glob("*/result.json"):
+        file.write_text(
+            json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "measure"})
+        )
+    assert "DGWM 50.0 (1/3)" in report()
 
 
 def test_selection_is_domainbeds_training_domain_rule(write, tmp_path):

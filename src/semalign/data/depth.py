@@ -46,7 +46,7 @@ def common_range(extents: Sequence[Range]) -> Range:
 def scale(samples: Samples, known: Range) -> tuple[NDArray[np.uint8], str]:
     """The samples in 8 bits and, if they lie far outside the range, a remark that says so."""
     lowest, highest = extent(samples)
-    black, white = known or _standard_range(samples)
+    black, white = known or standard_range(samples)
     span = white - black
     scaled = np.empty(samples.shape, np.uint8)
     for top in range(0, len(samples), _STRIP):
@@ -58,7 +58,7 @@ def scale(samples: Samples, known: Range) -> tuple[NDArray[np.uint8], str]:
     return scaled, remark if is_dark or is_clipped else ""
 
 
-def _standard_range(samples: Samples) -> Range:
+def standard_range(samples: Samples) -> Range:
     highest = np.fmax.reduce(samples, axis=None)
     if samples.dtype.kind == "f" and not highest > 2:
         return 0, 1

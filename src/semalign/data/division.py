@@ -36,7 +36,8 @@ def divide(found: Undivided, request: DataRequest) -> Dataset:
 
 
 def _check_sides(dataset: Dataset, found: Dataset, request: DataRequest) -> None:
-    if request.needs_labels and len({item.label for item in with_labels(dataset.split.labeled)}) < 2:
+    classes, classes_found = ({item.label for item in with_labels(each.split.labeled)} for each in (dataset, found))
+    if len(classes) < 2 and (request.needs_labels or (dataset.copies.of_target and len(classes_found) >= 2)):
         message = f"The sources in {dataset.image_dir} need labeled images of two classes or more"
         if leaked := len(dataset.copies.of_target):
             message += f", besides the {leaked:,} that are copies of target images"

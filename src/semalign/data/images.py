@@ -254,7 +254,7 @@ def _unrounded_high_depth(
     if colours.dtype.kind == "f":
         # NaN, infinity and the largest floats mark missing data, and would drown the real values.
         colours = np.where(np.abs(colours) < np.float32(1e12), colours, 0)
-    black, white = declared or depth._standard_range(colours)
+    black, white = declared or depth.standard_range(colours)
     if is_inverted:
         black, white = white, black
     if opacity is not None:

@@ -65,7 +65,8 @@ def _stored_signatures(run: Run, wanted: Collection[str]) -> Callable[[], dict[s
     def read() -> dict[str, bytes]:
         try:
             with np.load(run.file(SIGNATURES)) as stored:
-                rows = zip(stored["digests"].astype(str).tolist(), stored["signatures"], strict=True)
+                digests, signatures = stored["digests"].astype(str).tolist(), stored["signatures"]
+            rows = zip(digests, signatures.reshape(len(digests), SIGNATURE_BYTES), strict=True)
         except (OSError, ValueError, KeyError, EOFError, BadZipFile):
             raise SemAlignError(
                 f"{run.file(SIGNATURES)} is damaged. Delete it, and it is made again from the training images."
