@@ -1,6 +1,7 @@
 """What the commands share: Dassl's flags, and how a command ends."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from semalign.allocator import allow_tuning
 from semalign.config.tree import Settings, from_pairs, read_settings
 from semalign.errors import SemAlignError
 from semalign.log import transcript
@@ -116,6 +118,8 @@ def run_command(main: Callable[[], object]) -> None:
         threading.Thread(target=_stop_with_the_parent, daemon=True).start()
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     warnings.filterwarnings("ignore", message="Image size .* exceeds limit")  # we have a limit of our own
+    logging.getLogger("semalign").propagate = False  # a library that configures the root logger must not silence us
+    allow_tuning()
     try:
         with transcript():
             main()

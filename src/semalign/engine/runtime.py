@@ -1,6 +1,5 @@
 """The device, the precision and the random generators of a run."""
 
-import ctypes
 import platform
 import random
 from collections.abc import Iterator
@@ -10,11 +9,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from semalign.allocator import keep_freed_memory
 from semalign.config.option import AUTO
 from semalign.devices import gpus
 from semalign.errors import SemAlignError
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's malloc.h
 
 
 def device_name(device: torch.device) -> str:
@@ -33,6 +31,8 @@ def check_precision(device: torch.device, precision: str) -> None:
         raise SemAlignError(f"{device_name(device)} has no bf16. Use TRAIN.PRECISION fp16 or fp32.")
     if device.type == "cpu" and precision == "fp16":
         raise SemAlignError("TRAIN.PRECISION fp16 needs a GPU. Use fp32 or bf16.")
+    if device.type == "mps" and precision == "fp16":
+        raise SemAlignError("TRAIN.PRECISION fp16 is not supported on Apple's GPUs. Use fp32.")
 
 
 def wants_winograd(device: torch.device, setting: bool | str) -> bool:
@@ -45,11 +45,8 @@ def prepare_device(device: torch.device) -> None:
     """Only once the images are decoded: the memory that large ones took must go back to the system."""
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
-    elif device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        # Keep freed memory: otherwise every large tensor is mapped, zeroed and unmapped again each step.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    elif device.type == "cpu":
+        keep_freed_memory()
 
 
 def stream_seed(seed: int, position: int, purpose: str) -> int:
