@@ -124,6 +124,31 @@ def test_bf16_is_refused_where_it_is_only_emulated(monkeypatch, name, major):
         runtime.check_precision(torch.device("cuda"), "bf16")
 
 
+@pytest.mark.parametrize("is_apples", [False, True])
+def test_apples_gpu_gets_contiguous_maps_and_a_pass_for_each_group(monkeypatch, is_apples):
+    """The meta device stands in for it. A CPU's kernels, unlike meta's, show the layout that follows for the maps."""
+    if is_apples:
+        monkeypatch.setattr("semalign.models.backbone._NEEDS_CONTIGUOUS_MAPS", ("meta",))
+    method = torch.nn.Sequential(backbone_of(config("")))
+    (backbone,) = method.to(META)
+    backbone.accelerate("fp32", compile=False)
+    assert backbone.shares_passes != is_apples
+    assert all(parameter.is_contiguous() for parameter in backbone.parameters()) == is_apples
+
+    if is_apples:
+        monkeypatch.setattr("semalign.models.backbone._NEEDS_CONTIGUOUS_MAPS", ("cpu",))
+    backbone, are_contiguous = backbone_of(config("")), set()
+    for norm in (layer for layer in backbone.modules() if isinstance(layer, torch.nn.BatchNorm2d)):
+        norm.register_forward_pre_hook(lambda _, inputs: are_contiguous.add(inputs[0].is_contiguous()))
+    for is_training in (False, True):
+        backbone.train(is_training)(torch.rand(2, 64, 64, 3).permute(0, 3, 1, 2))
+    assert are_contiguous == {is_apples}
+
+
+def test_fp16_is_refused_on_apples_gpu():
+    assert "Apple's GPUs. Use fp32" in refusal(runtime.check_precision, torch.device("mps"), "fp16")
+
+
 def test_pixels_go_to_the_gpu_in_chunks_and_come_back_the_same(images, monkeypatch):
     dataset = read_dataset(config(images))
     store = ImageStore(dataset, dataset.train, Preprocessing((256, 256)), Storage(devices.CPU, True, 1))

@@ -16,6 +16,9 @@ from semalign.models.stem import pool_first
 from semalign.models.towers import Architecture
 
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+# On Apple's GPUs, BatchNorm is reported to be wrong for channels-last maps and their slices, up to torch 2.13:
+# github.com/pytorch/pytorch/issues/175189 and 174345.
+_NEEDS_CONTIGUOUS_MAPS = ("mps",)
 _LARGEST_SHARED_PASS = 128 * 3 * 224**2  # values; larger groups keep a GPU busy as they are, in less memory
 
 
@@ -65,6 +68,17 @@ class Backbone(nn.Module):
         self.shares_passes = False  # among groups
         self._frozen: list[nn.Module] = []
 
+    @property
+    def _needs_contiguous_maps(self) -> bool:
+        return self.mean.device.type in _NEEDS_CONTIGUOUS_MAPS
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """torch calls this for every move to a device. Channels-last weights would give channels-last maps."""
+        super()._apply(fn, recurse)
+        if self._needs_contiguous_maps:
+            self.network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return self
+
     def train_only_last(self, blocks: int) -> None:
         """Freeze the others: all with 0, none with -1. They run as at test time, so their BatchNorm stays too."""
         if blocks < 0:
@@ -93,7 +107,7 @@ class Backbone(nn.Module):
         if precision == "bf16" and self.mean.is_cpu and torch.backends.cpu.get_cpu_capability() == "AVX512":
             self._refuse_strides_over_one_column()
         self._dtype = DTYPES[precision]
-        self.shares_passes = not self.mean.is_cpu
+        self.shares_passes = not (self.mean.is_cpu or self._needs_contiguous_maps)
         if self.mean.is_cpu:
             pool_first(self.network)
         if compile:
@@ -105,8 +119,9 @@ class Backbone(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         if self.training:
             return self._training_pass(self, pixels)
+        images = self.standardize(pixels)
         with nullcontext() if pixels.is_cpu else _plain_fp32():
-            return self.network(self.standardize(pixels))
+            return self.network(images.contiguous() if self._needs_contiguous_maps else images)
 
     def forward_groups(self, groups: Iterable[Tensor]) -> Tensor:
         """(groups, images, width). Each group is a BatchNorm batch."""
@@ -143,7 +158,8 @@ class Backbone(nn.Module):
         return are_alike and len(groups) * groups[0].numel() <= _LARGEST_SHARED_PASS and can_take_groups(self)
 
     def _pass_in_precision(self, pixels: Tensor) -> Tensor:
-        images = self.standardize(pixels).contiguous(memory_format=torch.channels_last)
+        layout = torch.contiguous_format if self._needs_contiguous_maps else torch.channels_last
+        images = self.standardize(pixels).contiguous(memory_format=layout)
         with torch.autocast(images.device.type, self._dtype) if self._dtype else nullcontext():
             return self.network(images).to(images.dtype)
 
