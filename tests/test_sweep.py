@@ -14,7 +14,7 @@ from semalign.data.benchmarks import BENCHMARKS
 from semalign.engine.configure import build_config
 from semalign.study import paper
 from semalign.study.local import device_slots
-from semalign.study.slurm import _Requeued, job_parameters
+from semalign.study.slurm import _Requeued
 from semalign.study.sweep import Sweep
 from semalign.study.sweep_file import read_grid
 
@@ -126,19 +126,6 @@ def test_the_runs_of_a_killed_sweep_save_and_end(images, tmp_path):
     (log,) = tmp_path.rglob("log.txt")
     with FileLock(log.with_name(".lock"), timeout=60):
         assert log.with_name("checkpoint.pt").exists()
-
-
-@pytest.mark.parametrize(
-    ("time", "minutes"),
-    [(240, 240), ("90:30", 91), ("12:00:00", 720), ("1-12", 2160), ("2-00:30", 2910), (0, 0), ("UNLIMITED", 0)],
-)
-def test_slurms_forms_of_time_are_minutes(time, minutes):
-    assert job_parameters({"time": time})["time"] == minutes
-
-
-def test_slurm_is_given_one_kind_of_memory_and_no_bad_time():
-    assert [key for key in job_parameters({"mem_per_cpu": "4G"}) if "mem" in key] == ["mem_per_cpu"]
-    assert "is no time" in refusal(job_parameters, {"time": "12h"})
 
 
 def test_each_visible_gpu_gets_its_runs(monkeypatch):

@@ -15,11 +15,6 @@ from semalign.tools._plugin import plugin_for
 _AXES = ("trainers", "datasets", "labels_per_class", "targets", "seeds")
 
 
-def slurm_parameter(text: str) -> tuple[str, str | int]:
-    key, value = text.split("=", 1)
-    return key.replace("-", "_"), int(value) if value.isdecimal() else value
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     parser.add_argument("sweep", help="such as configs/sweeps/table1.yaml")
@@ -31,7 +26,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--dry-run", action="store_true", help="list the runs and their cache's size; needs no images")
     parser.add_argument("--launcher", choices=["local", "slurm"], default="local")
     parser.add_argument("--runs-per-device", type=positive, default=1, help="at once on each GPU, or on the CPU")
-    parser.add_argument("--slurm", nargs="+", type=slurm_parameter, default=[], metavar="NAME=VALUE", help="submitit's")
+    parser.add_argument(
+        "--slurm", nargs="+", action="extend", default=[], metavar="NAME=VALUE", help="for sbatch or submitit"
+    )
     add_engine_flag(parser)
     args, pairs = parser.parse_with_pairs(argv)
     if args.slurm and args.launcher != "slurm":
@@ -41,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from semalign.study.sweep import Sweep
     from semalign.study.sweep_file import read_grid
 
+    slurm_parameters = slurm.job_parameters(args.slurm)
     grid = read_grid(args.sweep).narrowed(**{axis: getattr(args, axis) for axis in _AXES})
     runs = grid.runs(({"DATASET.ROOT": args.root} if args.root else {}) | pairs)
     sweep = Sweep(runs, args.output_dir or Path("output", Path(args.sweep).stem), args.engine)
@@ -59,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         logger.info(f"{stale} of those are scored again: their images have changed, or the result does not name them.")
     sweep.record_plan()
     if args.launcher == "slurm" and sweep.unfinished:
-        failures = slurm.run_on_slurm(sweep, train.main, dict(args.slurm))
+        failures = slurm.run_on_slurm(sweep, train.main, slurm_parameters)
     else:
         gpus = local.usable_gpus() if sweep.wants_gpu and sweep.unfinished else []
         slots = [slot | {STOPS_WITH_STDIN: "1"} for slot in local.device_slots(gpus, args.runs_per_device)]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -10,12 +11,26 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from semalign.allocator import allow_tuning
 from semalign.errors import SemAlignError, first_line
 from semalign.log import logger
 from semalign.study.progress import SweepProgress
 from semalign.study.sweep import Sweep
 
 DEFAULTS = {"job_name": "semalign", "time": 720, "gpus_per_node": 1, "cpus_per_task": 4, "mem": "16G"}
+# Each of these asks for the same resource as the default does, in a way that Slurm does not combine with it.
+_REPLACE_THE_DEFAULT = {
+    "gpus_per_node": ("gpus", "gpus_per_task", "gpus_per_socket"),
+    "cpus_per_task": ("cpus_per_gpu",),
+    "mem": ("mem_per_cpu", "mem_per_gpu"),
+}
+_COUNTS = ("gpus_per_node", *_REPLACE_THE_DEFAULT["gpus_per_node"], "cpus_per_task", "cpus_per_gpu")  # 0 asks for none
+# The parameters that submitit reads itself, by their types. Any other is a flag that it passes on to sbatch.
+_SHELL_LINES = ("setup", "teardown")
+_SWITCHES = ("use_srun", "stderr_to_stdout")
+_NUMBERS = ("nodes", "ntasks_per_node", "array_parallelism", "signal_delay_s")
+_SUBMITITS_OWN = (*_SHELL_LINES, *_SWITCHES, *_NUMBERS, "srun_args", "job_name", "time")
+_BOOLEANS = {"true": True, "false": False}
 _POLL_SECONDS = 5
 _MOST_TIMEOUTS = 20
 
@@ -27,6 +42,7 @@ class _Requeued:
         self.train = train
 
     def __call__(self, arguments: Sequence[str]) -> str | None:
+        allow_tuning()  # the job's process runs nothing else
         try:
             self.train(arguments)
         except SemAlignError as error:
@@ -44,13 +60,61 @@ class _Requeued:
         return DelayedSubmission(self, arguments)
 
 
-def job_parameters(given: Mapping[str, Any]) -> dict[str, Any]:
-    """submitit's, with our defaults where they do not contradict the user's."""
-    parameters = DEFAULTS | dict(given)
-    if given.keys() & {"mem_per_cpu", "mem_per_gpu"} and "mem" not in given:
-        del parameters["mem"]
-    minutes = _minutes(str(parameters["time"]))  # submitit computes with it when it requeues
-    return {key: value for key, value in parameters.items() if value} | {"time": minutes}
+def job_parameters(words: Sequence[str]) -> dict[str, Any]:
+    """submitit's parameters, from the NAME=VALUE words of --slurm and those of our defaults that go with them."""
+    given = _parsed(words)
+    settings = _defaults_beside(given) | given
+    settings["time"] = _minutes(str(settings["time"]))  # submitit computes with it when it requeues
+    own = {name: value for name, value in settings.items() if name in _SUBMITITS_OWN}
+    flags = {
+        name: value
+        for name, value in settings.items()
+        if name not in own and value not in ("", False) and not (name in _COUNTS and value == "0")
+    }
+    return own | {"additional_parameters": flags}
+
+
+def _parsed(words: Sequence[str]) -> dict[str, Any]:
+    """A bare NAME means NAME=True. `setup`, `teardown` and `srun_args` may be given several times."""
+    given: dict[str, Any] = {}
+    for word in words:
+        name, has_value, text = word.partition("=")
+        name, value = name.replace("-", "_"), _BOOLEANS.get(text.lower(), text) if has_value else True
+        if not name.isidentifier():
+            raise SemAlignError(f"--slurm takes NAME=VALUE, not '{word}'. Quote a value that has spaces.")
+        if name in ("array", "wrap"):
+            raise SemAlignError(f"The sweep sets sbatch's --{name} itself. array_parallelism=N runs at most N at once.")
+        if name in _SWITCHES and not isinstance(value, bool):
+            raise SemAlignError(f"--slurm {name} needs True or False, not '{text}'.")
+        if name in _NUMBERS and not text.isdecimal():
+            raise SemAlignError(f"--slurm {name} needs a whole number, not '{text}'.")
+        if name in _SHELL_LINES:
+            given.setdefault(name, []).append(text)
+        elif name == "srun_args":
+            given.setdefault(name, []).extend(_shell_words(text))
+        else:
+            given[name] = int(text) if name in _NUMBERS else value
+    return given
+
+
+def _shell_words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise SemAlignError(f"Cannot read --slurm srun_args={text}: {first_line(error)}. Check its quotes.") from None
+
+
+def _defaults_beside(given: Mapping[str, Any]) -> dict[str, Any]:
+    replaced = {name for name, others in _REPLACE_THE_DEFAULT.items() if given.keys() & others}
+    resources = f"{given.get('gres')},{given.get('tres_per_task')}"  # these may also ask for other things, such as disk
+    if re.search(r"\b(gpu|mps|shard)\b", resources):
+        replaced.add("gpus_per_node")
+    if re.search(r"\bcpu\b", resources):
+        replaced.add("cpus_per_task")
+    defaults: dict[str, Any] = {name: value for name, value in DEFAULTS.items() if name not in replaced}
+    if given.keys() & {"gpus_per_task", "tres_per_task"} and not given.keys() & {"gpus", "ntasks_per_node"}:
+        defaults["ntasks"] = 1  # Slurm takes these two flags only with a number of tasks
+    return defaults
 
 
 def _minutes(limit: str) -> int:
@@ -68,7 +132,7 @@ def _minutes(limit: str) -> int:
 def run_on_slurm(
     sweep: Sweep, train: Callable[[Sequence[str]], None], parameters: Mapping[str, Any]
 ) -> dict[Path, str]:
-    """Submit what is unfinished, wait for it, and return why each failure failed."""
+    """Submit what is unfinished, wait for it, and return why each failure failed. See `job_parameters`."""
     try:
         import submitit
     except ImportError:
@@ -76,7 +140,7 @@ def run_on_slurm(
     runs = sweep.unfinished
     try:
         executor = submitit.SlurmExecutor(sweep.folder / "slurm", max_num_timeout=_MOST_TIMEOUTS)
-        executor.update_parameters(**job_parameters(parameters))
+        executor.update_parameters(**parameters)
         jobs = executor.map_array(_Requeued(train), [sweep.arguments(run) for run in runs])
     except (RuntimeError, ValueError) as error:
         raise SemAlignError(f"Slurm did not take the sweep: {first_line(error)}. Check --slurm.") from None
