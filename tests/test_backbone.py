@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import timm
 import torch
 from safetensors.torch import save_file
 from support import config, refusal, spawn, train, train_arguments
@@ -9,6 +10,7 @@ from support import config, refusal, spawn, train, train_arguments
 import semalign
 from semalign.engine.backbones import backbone_of
 from semalign.models.networks import create_network
+from semalign.models.pretraining import own_input
 
 PRETRAINED = {"MODEL.BACKBONE.NAME": "resnet18", "MODEL.BACKBONE.PRETRAINED": True}
 
@@ -71,6 +73,53 @@ def test_a_backbone_brings_its_own_mean_and_deviation(images, tmp_path):
     assert tuple(semalign.load(tmp_path / "run").classifier.backbone.spec.mean) == halves
     (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": {"mean": [0, 0, 0], "std": [1, 1, 1]}}))
     assert normalization(from_a_file) == ((0, 0, 0), (1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "expected"),
+    [
+        ("resnet18", "", "bilinear"),
+        ("resnet18", "microsoft/resnet-18", "bilinear"),
+        ("resnet18", "resnet18.a1_in1k", "bicubic"),
+        ("resnet50.tv_in1k", "", "bilinear"),
+        ("vit_base_patch16_clip_224", "", "bicubic"),
+    ],
+)
+def test_the_interpolation_is_timms_except_for_the_papers_weights(name, weights, expected):
+    assert own_input(name, weights).interpolation == expected
+
+
+def test_every_dinov2_in_timm_takes_224_px(tmp_path):
+    names = timm.list_models("*dinov2*")
+    assert "vit_small_patch14_reg4_dinov2" in names
+    assert {own_input(name, "").size for name in names} == {(224, 224)}
+    written = {"architecture": names[0], "pretrained_cfg": {"input_size": [3, 518, 518]}}
+    (tmp_path / "config.json").write_text(json.dumps(written))
+    assert own_input(names[0], str(tmp_path)).size == (224, 224)
+
+
+@pytest.mark.parametrize("name", ["test_vit", "vit_small_patch14_reg4_dinov2"])
+def test_a_local_copy_of_timms_weights_is_resized_as_timm_does_it(tmp_path, name):
+    file = tmp_path / "model.safetensors"
+    save_file(create_network(name, (224, 224)).state_dict(), file)
+    changes = PRETRAINED | {"MODEL.BACKBONE.NAME": name, "MODEL.BACKBONE.WEIGHTS": file, "INPUT.SIZE": 112}
+    expected = create_network(name, (112, 112), pretrained=file).pos_embed
+    assert torch.equal(backbone_of(config("", changes)).network.pos_embed, expected)
+
+
+@pytest.mark.parametrize(
+    ("names", "optimizer"),
+    [
+        ("swin_tiny_patch4_window7_224 naflexvit_base_patch16_siglip pvt_v2_b0 caformer_s18 mobilevitv2_050", "adamw"),
+        ("resnet18 convnext_atto seresnet50 resnest14d resnet50_clip convformer_s18", "sgd"),
+    ],
+)
+def test_self_attention_decides_the_rates_and_channel_attention_or_pooling_does_not(names, optimizer):
+    state = torch.get_rng_state()
+    known = list(filter(timm.is_model, names.split()))  # older releases of timm have no NaFlex
+    chosen = {name: config("", PRETRAINED | {"MODEL.BACKBONE.NAME": name}).OPTIM.NAME for name in known}
+    assert set(chosen.values()) == {optimizer}, chosen
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_cut_weights_in_the_hubs_cache_are_named(images, tmp_path, monkeypatch):

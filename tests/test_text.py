@@ -1,9 +1,6 @@
 import logging
-import os
 import random
-import shutil
 import sys
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,10 +8,11 @@ import torch
 from support import STUDY, config, make_folder, refusal, train
 from torch.nn import functional as F
 
-import semalign
 from semalign.config.keys import TEMPLATES
 from semalign.engine.backbones import backbone_of
 from semalign.errors import SemAlignError
+from semalign.files import cached, digest_of
+from semalign.fingerprints import fingerprint
 from semalign.methods.semalign import SemAlign
 from semalign.methods.semalign.prototypes import text_prototypes
 from semalign.models import text
@@ -34,45 +32,40 @@ def test_clip_gives_the_normalised_mean_of_its_raw_projected_outputs(tiny_clip):
     assert torch.allclose(text.class_embeddings(str(folder), PROMPTS), F.normalize(expected), atol=1e-6)
 
 
-def test_a_hub_model_with_bin_weights_alone_is_not_fetched_again_converted(tiny_clip, tmp_path, monkeypatch):
-    """The model lies in the hub's cache, and nothing goes online. Left alone, transformers would convert it."""
-    from huggingface_hub import constants
-    from transformers import modeling_utils
+@pytest.fixture
+def tiny_siglip(tmp_path):
+    """Its tokenizer keeps upper case, as SigLIP 2's does."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast, SiglipConfig, SiglipModel
 
-    folder, model, _ = tiny_clip
-    repository, commit = tmp_path / "models--someone--clip", "0" * 40
-    files = shutil.copytree(folder, repository / "snapshots" / commit, ignore=shutil.ignore_patterns("*.safetensors"))
-    torch.save(model.state_dict(), files / "pytorch_model.bin")
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    conversions = mock.Mock()
-    monkeypatch.setattr(modeling_utils, "is_offline_mode", lambda: False)
-    monkeypatch.setattr(modeling_utils, "has_file", lambda *_, **__: False)
-    monkeypatch.setattr(modeling_utils, "Thread", conversions)
-    with mock.patch.dict(os.environ):
-        os.environ.pop("DISABLE_SAFETENSORS_CONVERSION", None)
-        type(model).from_pretrained("someone/clip")
-        assert conversions.call_count == 1
-        assert text.class_embeddings("someone/clip", PROMPTS).shape == (2, 12)
-        assert conversions.call_count == 1
-
-
-def test_siglip_gives_the_text_that_it_compares_with_images(tiny_clip, tmp_path):
-    """Its prompts are padded to its full length, and the padding is not masked."""
-    from transformers import SiglipConfig, SiglipModel
-
-    tokenizer = tiny_clip[2]
+    words = ["<pad>", "<unk>", ".", "a", "dog", "horse", "A", "Dog"]
+    splitter = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    splitter.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=splitter, pad_token="<pad>")
     small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
     model = SiglipModel(SiglipConfig(text_config=small, vision_config=small | {"image_size": 32})).eval()
-    model.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path / "siglip")
+    tokenizer.save_pretrained(tmp_path / "siglip")
+    return str(tmp_path / "siglip"), model, tokenizer
+
+
+def test_siglip_gives_the_text_that_it_compares_with_images(tiny_siglip):
+    """Its prompts are in lower case and padded to its full length, and the padding is not masked."""
+    folder, model, tokenizer = tiny_siglip
+    assert tokenizer("A Dog.")["input_ids"] != tokenizer("a dog.")["input_ids"]
     ids = tokenizer(["a dog.", "a horse."], padding="max_length", max_length=64, return_tensors="pt")["input_ids"]
     expected = model(input_ids=ids, pixel_values=torch.zeros(1, 3, 32, 32)).text_embeds
-    ours = text.class_embeddings(str(tmp_path), {"dog": ["a dog."], "horse": ["a horse."]})
+    ours = text.class_embeddings(folder, {"dog": ["A Dog."], "horse": ["a horse."]})
     assert torch.allclose(ours, expected, atol=1e-6)
+
+
+def test_the_embeddings_of_upper_case_that_an_earlier_release_cached_are_not_used(tiny_siglip, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEMALIGN_CACHE", str(tmp_path / "cache"))
+    folder = tiny_siglip[0]
+    cached("text", digest_of([fingerprint(folder), [["A Dog."]]], 32), lambda: {"embeddings": [[1.0]], "cut": [False]})
+    upper, lower = (text.class_embeddings(folder, {"dog": [prompt]}) for prompt in ("A Dog.", "a dog."))
+    assert torch.equal(upper, lower)
 
 
 def test_text_is_encoded_once_and_a_cold_cache_changes_no_result(tiny_clip, images, tmp_path, said, monkeypatch):
@@ -156,6 +149,8 @@ def test_names_that_the_encoder_cannot_tell_apart_are_refused(tiny_clip, tmp_pat
 
 def test_training_leaves_the_callers_generators_and_logging_as_they_were(tiny_clip, images, tmp_path, monkeypatch):
     import transformers
+
+    import semalign.api  # now, since a library that it imports draws a random number
 
     def state():
         generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()

@@ -1,5 +1,7 @@
 """Hugging Face backbones against transformers itself, and training any backbone in part."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from support import ENGINES, config, refusal, run, same_weights, share_right, si
 import semalign
 from semalign.engine.backbones import backbone_of
 from semalign.inference.checkpoint import read_checkpoint
+from semalign.models.pretraining import own_input
 
 SHAPE = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
 VISION = SHAPE | {"intermediate_size": 41, "image_size": 32, "patch_size": 8}
@@ -90,6 +93,22 @@ def test_without_its_preprocessor_a_model_has_the_mean_of_its_kind(tmp_path, kin
     saved(kind, tmp_path)
     (tmp_path / "preprocessor_config.json").unlink()
     assert config("", using(tmp_path)).INPUT.PIXEL_MEAN[0] == red
+
+
+@pytest.mark.parametrize(
+    ("kind", "resample", "expected"),
+    [
+        *[(kind, None, "bicubic") for kind in ("clip", "siglip", "dinov2")],
+        ("vit", None, "bilinear"),
+        ("vit", 3, "bicubic"),
+        ("siglip", 2, "bilinear"),
+        ("dinov2", 1, "bicubic"),  # Lanczos, which we do not have
+    ],
+)
+def test_the_interpolation_is_the_preprocessors_or_else_that_of_the_kind(tmp_path, kind, resample, expected):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"resample": resample} if resample else {}))
+    assert own_input(str(tmp_path), "").interpolation == expected
 
 
 def changed_parts(run_folder, first):

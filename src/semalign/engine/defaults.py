@@ -77,6 +77,6 @@ def _of_the_backbone(settings: Settings, given: Collection[str], options: Mappin
         return {}
     if "normalize" not in settings["INPUT.TRANSFORMS"]:
         found = OwnInput(found.size)
-    defaults |= {key: value for key, value in zip(_INPUT_KEYS, found, strict=True) if value}
+    defaults |= {key: value for key, value in zip(_INPUT_KEYS, found[:3], strict=True) if value}
     names_another = "OPTIM.NAME" in given and settings["OPTIM.NAME"] != _TRANSFORMER_RATES["OPTIM.NAME"]
     return defaults | (_TRANSFORMER_RATES if has_attention and not names_another else {})

@@ -10,6 +10,7 @@ from semalign.engine.backbones import first_weights
 from semalign.errors import SemAlignError, some
 from semalign.log import logger
 from semalign.models.hub import description
+from semalign.models.pretraining import PAPER_WEIGHTS
 from semalign.models.prompts import as_words, class_prompts
 from semalign.models.text import class_embeddings, twins_among
 from semalign.models.towers import is_hugging_face
@@ -21,7 +22,8 @@ _ADVICE = "--classes takes a YAML file of descriptions."
 def embedded_names(cfg: CfgNode, class_names: Sequence[str], unlabeled: Sequence[str]) -> Tensor | None:
     """Their rows among the image features, or None where there is nothing to read. `unlabeled` classes need them."""
     model, settings = first_weights(cfg) or "", cfg.TRAINER.FIT
-    kind = description(model, "config.json").get("model_type") if is_hugging_face(model) else None
+    may_have_text = is_hugging_face(model.removeprefix("timm/")) and model not in PAPER_WEIGHTS.values()
+    kind = description(model, "config.json").get("model_type") if may_have_text else None
     if kind not in ("clip", "siglip"):
         return _do_without(f"{cfg.MODEL.BACKBONE.NAME} has no text tower to read names with", class_names, unlabeled)
     if _are_numbered(class_names) and not settings.DESCRIPTIONS:

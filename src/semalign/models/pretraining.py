@@ -1,4 +1,4 @@
-"""What a backbone's first weights were trained with: the images' size, mean and deviation, and their family."""
+"""What a backbone's first weights were trained with: the images' size, mean, deviation and interpolation."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,43 +7,57 @@ import timm
 from timm.data import constants
 
 from semalign.models.hub import WEIGHT_FILES, description, is_local
+from semalign.models.networks import has_self_attention
 from semalign.models.towers import is_hugging_face, kind_of
 
 # timm's own "resnet18" is a later recipe, whose filters barely move at the paper's learning rates.
 PAPER_WEIGHTS = {"resnet18": "microsoft/resnet-18"}
-_TIMMS_TRANSFORMERS = ["vision_transformer", "deit", "beit", "eva"]
+_INTERPOLATIONS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers, which preprocessor_config.json uses
 
 
 class OwnInput(NamedTuple):
     size: tuple[int, ...] | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    interpolation: str | None = None  # "bilinear" or "bicubic"
 
 
 # For a Hugging Face model that was saved without its preprocessor.
-_IMAGENET = OwnInput((224, 224), constants.IMAGENET_DEFAULT_MEAN, constants.IMAGENET_DEFAULT_STD)
-_HALVES = OwnInput((224, 224), (0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
-_CLIP = OwnInput((224, 224), constants.OPENAI_CLIP_MEAN, constants.OPENAI_CLIP_STD)
-_OF_ITS_KIND = {"clip": _CLIP, "siglip": _HALVES, "vit": _HALVES}
+_IMAGENET = OwnInput((224, 224), constants.IMAGENET_DEFAULT_MEAN, constants.IMAGENET_DEFAULT_STD, "bilinear")
+_HALVES = OwnInput((224, 224), (0.5, 0.5, 0.5), (0.5, 0.5, 0.5), "bilinear")
+_OF_ITS_KIND = {
+    "clip": OwnInput((224, 224), constants.OPENAI_CLIP_MEAN, constants.OPENAI_CLIP_STD, "bicubic"),
+    "dinov2": _IMAGENET._replace(interpolation="bicubic"),
+    "siglip": _HALVES._replace(interpolation="bicubic"),
+    "vit": _HALVES,
+}
 
 
 def own_input(backbone: str, weights: str) -> OwnInput:
     """As the weights' own description has it, or else as is usual for the backbone."""
+    if backbone in PAPER_WEIGHTS and weights in ("", PAPER_WEIGHTS[backbone]):
+        return _IMAGENET  # the paper's protocol, whatever the hub's copy of these weights says
     model, timm_name = weights or backbone, (weights or backbone).removeprefix("timm/")
     if timm.is_model(timm_name) and not (weights and is_local(weights)):
         return _in_timm(timm_name)
     if is_local(model) and Path(model).name in WEIGHT_FILES:
         model = str(Path(model).parent)
-    is_described = is_local(model) or (model.count("/") == 1 and PAPER_WEIGHTS.get(backbone) != model)
-    own = _described(model) if is_described else OwnInput()
-    usual = _OF_ITS_KIND.get(kind_of(backbone), _IMAGENET) if is_hugging_face(backbone) else _in_timm(backbone)
-    return OwnInput(own.size or usual.size, own.mean or usual.mean, own.std or usual.std)
+    if is_hugging_face(backbone):
+        usual = _OF_ITS_KIND.get(kind_of(backbone), _IMAGENET)
+    else:
+        usual = _IMAGENET if backbone in PAPER_WEIGHTS else _in_timm(backbone)
+    key = "MODEL.BACKBONE.WEIGHTS" if weights else "MODEL.BACKBONE.NAME"
+    own = _described(model, key) if is_local(model) or model.count("/") == 1 else OwnInput()
+    return OwnInput(
+        own.size or usual.size, own.mean or usual.mean, own.std or usual.std, own.interpolation or usual.interpolation
+    )
 
 
 def is_transformer(backbone: str) -> bool:
+    """Any network with self-attention counts, also a hybrid that has convolutions too."""
     if is_hugging_face(backbone):
         return kind_of(backbone) not in ("", "resnet")
-    return timm.models.is_model_in_modules(backbone, _TIMMS_TRANSFORMERS)
+    return timm.is_model(backbone) and has_self_attention(backbone)
 
 
 def _in_timm(name: str) -> OwnInput:
@@ -51,15 +65,24 @@ def _in_timm(name: str) -> OwnInput:
         known = timm.get_pretrained_cfg(name)
     except RuntimeError:  # an unknown tag, which building the backbone refuses
         return OwnInput()
-    return OwnInput(tuple(known.input_size[1:]), tuple(known.mean), tuple(known.std)) if known else OwnInput()
+    return _from_timms_config(name, known.to_dict()) if known else OwnInput()
 
 
-def _described(model: str) -> OwnInput:
-    if timms := description(model, "config.json").get("pretrained_cfg"):
-        return OwnInput(tuple(timms.get("input_size", ())[1:]), *(tuple(timms.get(key, ())) for key in ("mean", "std")))
-    theirs = description(model, "preprocessor_config.json")
+def _from_timms_config(architecture: str, config: dict[str, Any]) -> OwnInput:
+    # timm gives DINOv2 the 518 px of its last few training steps. Its authors evaluate it at 224 px.
+    size = (224, 224) if "dinov2" in architecture else tuple(config.get("input_size", ())[1:])
+    interpolation = config.get("interpolation") if config.get("interpolation") in _INTERPOLATIONS.values() else None
+    return OwnInput(size, tuple(config.get("mean", ())), tuple(config.get("std", ())), interpolation)
+
+
+def _described(model: str, key: str) -> OwnInput:
+    config = description(model, "config.json", key)
+    if timms := config.get("pretrained_cfg"):
+        return _from_timms_config(config.get("architecture", ""), timms)
+    theirs = description(model, "preprocessor_config.json", key)
     size = theirs.get("crop_size" if theirs.get("do_center_crop") else "size")
-    return OwnInput(_sides(size), *(tuple(theirs.get(key, ())) for key in ("image_mean", "image_std")))
+    mean, std = tuple(theirs.get("image_mean", ())), tuple(theirs.get("image_std", ()))
+    return OwnInput(_sides(size), mean, std, _INTERPOLATIONS.get(theirs.get("resample", -1)))
 
 
 def _sides(size: Any) -> tuple[int, int] | None:

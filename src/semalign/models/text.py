@@ -1,7 +1,6 @@
 """Class embeddings from a frozen text encoder, computed once and cached."""
 
 import importlib.util
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,13 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from semalign.errors import SemAlignError, some
+from semalign.errors import SemAlignError, first_line, some
 from semalign.files import cached, digest_of
 from semalign.fingerprints import fingerprint
 from semalign.log import logger
+from semalign.models.hub import WEIGHT_FILES, description, first_file, is_local, model_file
 from semalign.models.weights import refuse_damaged_download
 
 _OPENAI_NAMES = ("RN50", "RN101", "RN50x4", "RN50x16", "RN50x64", "ViT-B/32", "ViT-B/16", "ViT-L/14", "ViT-L/14@336px")
+_WEIGHT_INDEXES = tuple(f"{name}.index.json" for name in WEIGHT_FILES)  # of weights that come in several files
+_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece.bpe.model", "spm.model")
 
 Encoded = tuple[Tensor, bool]  # the mean of a class's raw embeddings, and whether a prompt was cut short
 
@@ -34,7 +36,10 @@ def class_embeddings(
         rows, cut = zip(*_encode(encoder, list(prompts.values()), key), strict=True)
         return {"embeddings": torch.stack(rows).tolist(), "cut": cut}
 
-    stored = cached("text", digest_of([fingerprint(encoder), list(prompts.values())], 32), encode)
+    inputs: list[object] = [fingerprint(encoder), list(prompts.values())]
+    if any(text != text.lower() for texts in prompts.values() for text in texts):
+        inputs.append("lower case for SigLIP")  # earlier releases cached wrong embeddings of such text
+    stored = cached("text", digest_of(inputs, 32), encode)
     if too_long := [name for name, was_cut in zip(prompts, stored["cut"], strict=True) if was_cut]:
         logger.warning(f"The text of {some(too_long)} is too long for {encoder}, and was cut. {advice}")
     return F.normalize(torch.tensor(stored["embeddings"]), dim=1)
@@ -69,16 +74,53 @@ def _encode(encoder: str, prompts: Sequence[Sequence[str]], key: str) -> list[En
             f"{key} to a Hugging Face id such as openai/clip-vit-base-patch16."
         )
     encode = _encode_with_openai if is_openai else _encode_with_transformers
+    name = str(path) if is_local(encoder) else encoder if is_openai else str(_download(encoder, key))
     try:
         # Building a model draws random numbers; a cold cache must not change the run.
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            return encode(str(path) if path.exists() else encoder, prompts)
-    except Exception as error:  # the hub's errors differ between its versions
+            return encode(name, prompts)
+    except Exception as error:  # transformers and clip raise many kinds
         refuse_damaged_download(encoder)
         raise SemAlignError(
-            f"Cannot load the text encoder {encoder} ({type(error).__name__}).\n"
-            f"Check the name and the network, or set {key} to a local folder or a .npy file."
+            f"Cannot load the text encoder {encoder}: {first_line(error)}.\n"
+            f"Check the name, or set {key} to a local folder or a .npy file."
         ) from error
+
+
+def _download(encoder: str, key: str) -> Path:
+    """Fetch all that transformers reads of a hub model, and return the folder that holds it."""
+    # The cache has a folder for each revision. If the model has changed on the hub since some of its files were
+    # cached, the first download moves on to the new revision, so the second round fetches those files again.
+    _fetch_files(encoder, key)
+    return _fetch_files(encoder, key)
+
+
+def _fetch_files(encoder: str, key: str) -> Path:
+    config = model_file(encoder, "config.json", key)
+    weights = config and first_file(encoder, WEIGHT_FILES + _WEIGHT_INDEXES, key)
+    if not weights:
+        raise SemAlignError(
+            f"The text encoder {encoder} has no {'weights' if config else 'config.json'} on Hugging Face.\n"
+            f"Check the name, or set {key} to a local folder or a .npy file."
+        )
+    shards = description(encoder, weights.name, key)["weight_map"].values() if weights.name in _WEIGHT_INDEXES else ()
+    for name in sorted({*shards, *_tokenizer_files(encoder, key)}):
+        model_file(encoder, name, key)
+    return weights.parent
+
+
+def _tokenizer_files(encoder: str, key: str) -> set[str]:
+    """We ask for no more than transformers does, so that a cache which it has filled needs no network."""
+    import transformers
+
+    names = {"tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"}
+    is_complete = model_file(encoder, "tokenizer.json", key) is not None
+    class_name = description(encoder, "tokenizer_config.json", key).get("tokenizer_class") or ""
+    if vocabulary := getattr(getattr(transformers, class_name, None), "vocab_files_names", None):
+        names.update(vocabulary.values())  # some classes, such as SigLIP's, do not read tokenizer.json
+    elif not is_complete:
+        names.update(_VOCABULARIES)
+    return names if is_complete else names | {"added_tokens.json"}
 
 
 def _encode_with_openai(name: str, prompts: Sequence[Sequence[str]]) -> list[Encoded]:
@@ -105,24 +147,25 @@ def _quiet_transformers() -> Iterator[None]:
 
 
 @_quiet_transformers()
-def _encode_with_transformers(name: str, prompts: Sequence[Sequence[str]]) -> list[Encoded]:
+def _encode_with_transformers(folder: str, prompts: Sequence[Sequence[str]]) -> list[Encoded]:
     import transformers  # seconds to import, and needed only on a cold cache
 
-    # For a model with .bin weights alone, it would fetch a converted copy too, in a thread that holds up the exit.
-    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    options = {"local_files_only": True, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(folder, **options)
     kind = (
         transformers.CLIPTextModelWithProjection if config.model_type == "clip_text_model" else transformers.AutoModel
     )
-    model = kind.from_pretrained(name, trust_remote_code=False).float().eval()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    model = kind.from_pretrained(folder, **options).float().eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
     longest = min(tokenizer.model_max_length, getattr(config, "text_config", config).max_position_embeddings)
     # SigLIP reads the last position, and was trained with its padding in view.
     is_siglip = config.model_type.startswith("siglip")
     padding = "max_length" if is_siglip else "longest"
     encoded = []
-    for texts in prompts:
-        tokens = tokenizer(list(texts), padding=padding, truncation=True, max_length=longest, return_tensors="pt")
+    for written in prompts:
+        # Both SigLIPs were trained on lower case, but only the first one's tokenizer converts to it.
+        texts = [text.lower() if is_siglip else text for text in written]
+        tokens = tokenizer(texts, padding=padding, truncation=True, max_length=longest, return_tensors="pt")
         ids, mask = tokens["input_ids"], tokens.get("attention_mask")
         if is_siglip:
             rows = getattr(model, "text_model", model)(ids).pooler_output
@@ -130,5 +173,5 @@ def _encode_with_transformers(name: str, prompts: Sequence[Sequence[str]]) -> li
             rows = model.text_projection(model.text_model(ids, mask).pooler_output)
         else:  # a sentence encoder: the mean over its tokens
             rows = (model(ids, mask).last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-        encoded.append((rows.mean(0), any(len(whole) > longest for whole in tokenizer(list(texts))["input_ids"])))
+        encoded.append((rows.mean(0), any(len(whole) > longest for whole in tokenizer(texts)["input_ids"])))
     return encoded

@@ -10,6 +10,7 @@ from typing import Any
 import timm
 import torch
 from timm.layers import resample_abs_pos_embed
+from timm.models import VisionTransformer
 from torch import Tensor, nn
 
 from semalign.errors import SemAlignError, first_line
@@ -74,7 +75,7 @@ def is_hugging_face(backbone: str) -> bool:
 
 
 def kind_of(model: str) -> str:
-    return description(model, "config.json").get("model_type", "").removesuffix("_vision_model")
+    return description(model, "config.json", "MODEL.BACKBONE.NAME").get("model_type", "").removesuffix("_vision_model")
 
 
 def architecture_of(model: str) -> Architecture:
@@ -83,8 +84,8 @@ def architecture_of(model: str) -> Architecture:
     kind = kind_of(model)
     if not kind:
         raise SemAlignError(
-            f"The backbone {model} is no timm name, and no config.json of a Hugging Face model could be had for it.\n"
-            "Check the name and the network, or name a local copy."
+            f"The backbone {model} is no timm name, and has no config.json of a Hugging Face model.\n"
+            "Check the name, or name a local copy."
         )
     if kind in ("resnet", *_TRANSFORMERS):
         written = description(model, "config.json")
@@ -144,7 +145,16 @@ def in_timms_terms(tensors: dict[str, Tensor], network: nn.Module) -> dict[str, 
         found |= {name.replace("qkv", "q"): query, name.replace("qkv", "kv"): torch.cat(key_and_value)}
     if "pos_embed" in found and "pos_embed" not in tensors:
         found |= _tokens_for(network, found)
+    elif "pos_embed" in found and isinstance(network, VisionTransformer):  # timm's own file, perhaps for another size
+        found["pos_embed"] = _resampled_as_in_timm(network, found["pos_embed"])
     return found
+
+
+def _resampled_as_in_timm(network: Any, positions: Tensor) -> Tensor:
+    if positions.shape == network.pos_embed.shape:
+        return positions
+    prefix_tokens = 0 if network.no_embed_class else network.num_prefix_tokens
+    return resample_abs_pos_embed(positions, network.patch_embed.grid_size, num_prefix_tokens=prefix_tokens)
 
 
 def _renamed(name: str) -> str:

@@ -1,19 +1,19 @@
 """The backbone's first weights, from where the settings say and nowhere else."""
 
 import zipfile
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from semalign.data.preprocessing import Size
 from semalign.errors import SemAlignError, first_line, some
 from semalign.models.backbone import Backbone, BackboneSpec
-from semalign.models.hub import WEIGHT_FILES, is_local, model_file
+from semalign.models.hub import WEIGHT_FILES, cached_file, first_file, is_local
 from semalign.models.networks import create_network
 from semalign.models.towers import in_timms_terms
 
@@ -23,15 +23,28 @@ def build_backbone(spec: BackboneSpec, weights: str | None) -> Backbone:
     if weights and timm.is_model(timm_name := weights.removeprefix("timm/")) and not Path(weights).exists():
         if timm_name.partition(".")[0] != spec.name.partition(".")[0]:
             raise SemAlignError(f"The weights {weights} are not for {spec.name}. Add --backbone {timm_name}.")
-        try:
-            return Backbone(spec, create_network(timm_name, spec.size, pretrained=True))
-        except SemAlignError:
-            refuse_damaged_download(_hub_id(timm_name))
-            raise
+        return Backbone(spec, _pretrained_in_timm(timm_name, spec.size))
     network = create_network(spec.name, spec.size, spec.architecture)
     if weights:
         _load(network, read_weights(weights), f"The weights {weights} do not fit {spec.name}")
     return Backbone(spec, network)
+
+
+def _pretrained_in_timm(name: str, size: Size) -> nn.Module:
+    """We fetch the file and timm reads it, since timm knows how to adapt it to the size."""
+    try:
+        known = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise SemAlignError(f"Cannot get the backbone {name}: {first_line(error)}. Check the name.") from None
+    if not (known and known.hf_hub_id):  # a few of timm's weights have a plain URL, which timm downloads itself
+        return create_network(name, size, pretrained=True)
+    names = [known.hf_hub_filename] if known.hf_hub_filename else WEIGHT_FILES
+    file = _weights_file(known.hf_hub_id, names)
+    try:
+        return create_network(name, size, pretrained=file)
+    except SemAlignError:
+        refuse_damaged_download(known.hf_hub_id, names)
+        raise
 
 
 def rebuild_backbone(spec: BackboneSpec, trained: Backbone) -> Backbone:
@@ -53,17 +66,13 @@ def load_archive(path: Path) -> Any:
     return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def refuse_damaged_download(model: str) -> None:
-    """After a failure to load a hub model: say so if the cause is its copy in the cache, and not the network."""
-    for name in WEIGHT_FILES:
-        with suppress(ValueError):  # no hub id
-            if isinstance(file := try_to_load_from_cache(model, name), str):
-                try:
-                    read_tensors(Path(file))
-                except SemAlignError:
-                    raise SemAlignError(
-                        f"{file} is damaged. Delete {Path(file).parents[2]}, and it is downloaded again."
-                    ) from None
+def refuse_damaged_download(model: str, names: Sequence[str] = WEIGHT_FILES) -> None:
+    """After a failure to load a hub model: say so if the cause is its copy in the cache."""
+    if file := cached_file(model, names):
+        try:
+            read_tensors(file)
+        except SemAlignError:
+            raise SemAlignError(f"{file} is damaged. Delete {file.parents[2]}, and it is downloaded again.") from None
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -77,21 +86,20 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise SemAlignError(f"{path} is missing, damaged, or holds more than tensors. Get a fresh copy.") from None
 
 
-def _hub_id(timm_name: str) -> str:
-    with suppress(RuntimeError):  # an unknown tag
-        return getattr(timm.get_pretrained_cfg(timm_name), "hf_hub_id", None) or ""
-    return ""
+def _weights_file(model: str, names: Sequence[str] = WEIGHT_FILES) -> Path:
+    file = first_file(model, names)
+    if file is None:
+        raise SemAlignError(
+            f"{model} has no {' or '.join(names)}.\n"
+            "Check the name, or set MODEL.BACKBONE.WEIGHTS to a local file that holds all the weights."
+        )
+    return file
 
 
 def read_weights(weights: str) -> dict[str, Tensor]:
     if is_local(weights) and not Path(weights).expanduser().is_dir():
         return read_tensors(Path(weights).expanduser())
-    file = next(filter(None, (model_file(weights, name) for name in WEIGHT_FILES)), None)
-    if file is None:
-        raise SemAlignError(
-            f"The weights {weights} are no local model, and Hugging Face did not give them.\n"
-            "Check the name and the network, or set MODEL.BACKBONE.WEIGHTS to a local copy."
-        )
+    file = _weights_file(weights)
     try:
         return read_tensors(file)
     except SemAlignError:
