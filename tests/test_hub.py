@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, file_download, hf_hub_download, hf_hub_url
 from safetensors.torch import load, save
 from support import config, refusal, spawn, train_arguments
 
@@ -95,6 +95,9 @@ def hub(tiny_clip, tmp_path, monkeypatch):
         "HF_HUB_ETAG_TIMEOUT": 10,
     }.items():
         monkeypatch.setattr(constants, name, value)
+    # Before version 1, huggingface_hub has a second copy of this constant.
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", constants.HUGGINGFACE_CO_URL_TEMPLATE, False)
+    assert hf_hub_url(MODEL, "config.json").startswith(server.url)
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
     server.closing.set()
