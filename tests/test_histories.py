@@ -399,6 +399,7 @@ OWNERS = {
 }
 
 
+@pytest.mark.skipif(settings().derandomize, reason="it takes minutes; add --hypothesis-profile long")
 @pytest.mark.parametrize("owner", OWNERS)
 def test_the_histories_find_a_fault_without(owner):
     search = settings(max_examples=100, phases=[Phase.generate], derandomize=True, report_multiple_bugs=False)

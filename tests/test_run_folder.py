@@ -7,6 +7,7 @@ import shutil
 from unittest import mock
 
 import pytest
+from filelock import FileLock
 from support import (
     OWN,
     killed_at,
@@ -25,7 +26,7 @@ from support import (
 )
 
 import semalign
-from semalign.files import locked
+from semalign.files import locked, waiting_for
 
 ON_D = ["--target-domains", "d"]
 SHORT = OWN | {"TRAINER.NAME": "ERM", "TRAIN.MAX_STEPS": 4, "DATASET.TARGET_DOMAINS": "d"}
@@ -215,7 +216,8 @@ def test_a_second_sweep_is_refused(root, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*flock")
-def test_without_flock_the_refusal_says_how_to_free_the_lock_of_a_run_killed_elsewhere(root, tmp_path):
+def test_without_flock_the_refusal_says_how_to_free_the_lock_of_a_run_killed_elsewhere(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEMALIGN_CACHE", str(tmp_path / "cache"))
     lock = tmp_path / "run/.lock"
     lock.parent.mkdir()
     lock.write_text("4242\nanother-node\n")
@@ -223,6 +225,14 @@ def test_without_flock_the_refusal_says_how_to_free_the_lock_of_a_run_killed_els
         assert f"delete {lock}" in refusal(train, root, tmp_path / "run", base=SHORT)
         lock.unlink()
         assert train(root, tmp_path / "run", base=SHORT)["steps"] == 4
+
+
+def test_a_long_wait_for_a_caches_lock_names_it(tmp_path, monkeypatch, said):
+    monkeypatch.setattr("semalign.files._QUIET_WAIT_SECONDS", 0)
+    (held := FileLock(tmp_path / "lock", thread_local=False)).acquire()
+    monkeypatch.setattr("semalign.files.logger.warning", lambda message: (print(message), held.release()))
+    with waiting_for(tmp_path / "lock"):
+        assert f"release {tmp_path / 'lock'}. If none is running" in said()
 
 
 @pytest.mark.parametrize("command", ["suggest", "audit"])

@@ -15,8 +15,10 @@ from filelock import FileLock, Timeout
 
 from semalign import limits
 from semalign.errors import SemAlignError, first_line
+from semalign.log import logger
 
 FORMATS = {"run folder": 3, "checkpoint": 3, "result": 1, "split": 1, "sweep": 1, "cache": 1, "export": 3}
+_QUIET_WAIT_SECONDS = 15
 
 
 def check_format(kind: str, stored: object, path: Path) -> None:
@@ -42,6 +44,21 @@ def cache_dir(kind: str) -> Path:
     return folder
 
 
+@contextmanager
+def waiting_for(file: str | Path) -> Iterator[None]:
+    """Hold this lock, once no other process does. A long wait says how to free a lock that has been left behind."""
+    lock = FileLock(file)
+    try:
+        lock.acquire(timeout=_QUIET_WAIT_SECONDS)
+    except Timeout:
+        logger.warning(f"Waiting for another process to release {file}. If none is running on any machine, delete it.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def read_cached(path: Path) -> dict[str, Any] | None:
     """None for an entry that is absent or damaged: either is made again."""
     try:
@@ -52,7 +69,7 @@ def read_cached(path: Path) -> dict[str, Any] | None:
 
 def cached(kind: str, key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     path = cache_dir(kind) / f"{key}.json"
-    with FileLock(path.with_suffix(".lock")):
+    with waiting_for(path.with_suffix(".lock")):
         if (content := read_cached(path)) is None:
             content = compute()
             write_json(path, content, indent=None)

@@ -71,7 +71,7 @@ _INPUT = {
     ),
     "INTERPOLATION": Option(
         "bilinear",
-        "the filter that resizes an image; pretrained weights bring theirs, except on a benchmark",
+        "the filter that resizes an image; pretrained weights bring theirs, except under the paper's protocol",
         choices=("bilinear", "bicubic"),
         scope=_TRAIN_AND_FIT,
     ),

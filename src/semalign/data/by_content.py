@@ -8,10 +8,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from semalign.errors import SemAlignError, first_line
-from semalign.files import atomic_file, cache_dir
+from semalign.files import atomic_file, cache_dir, waiting_for
 
 _CHECKSUM_BYTES = 8
 _JSON_HEAD = b'["%s", '  # a JSON file holds [checksum, content]
@@ -72,7 +70,7 @@ class ContentCache:
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
     """Hold the database's lock. If SQLite finds the database damaged, delete it and leave the block."""
-    with FileLock(f"{path}.lock"):
+    with waiting_for(f"{path}.lock"):
         try:
             yield
         except sqlite3.DatabaseError as error:

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import imagecodecs
 import numpy as np
-from filelock import FileLock
 from tqdm import tqdm
 
 from semalign import limits
@@ -23,7 +22,7 @@ from semalign.data.digests import NO_DIGEST, settled_stamp
 from semalign.data.images import UnreadableImageError, read_as_dassl, undeclared_extent
 from semalign.data.preprocessing import Pixels, Preprocessing
 from semalign.errors import SemAlignError
-from semalign.files import atomic_file, cache_dir, digest_of
+from semalign.files import atomic_file, cache_dir, digest_of, waiting_for
 from semalign.log import logger
 
 _CHUNK = 256  # images in memory at once
@@ -123,7 +122,7 @@ def open_rows(files: ImageFiles, use_cache: bool | str) -> tuple[Pixels | ImageF
         folder, dataset = cache_dir("images"), files.dataset
         family = digest_of([str(dataset.image_dir), files.paths, astuple(files.preprocessing), dataset.is_benchmark])
         pixels = folder / f"{family}-{digest_of([dataset.digests[path] for path in files.paths])}.u8"
-        with FileLock(folder / f"{family}.lock"):
+        with waiting_for(folder / f"{family}.lock"):
             if stored := _findings_if_whole(pixels, files) or _build(pixels, files, family, insist=use_cache is True):
                 os.utime(pixels.with_suffix(".json"))  # the time of the last use
                 return np.memmap(pixels, np.uint8, "r", shape=files.shape), stored

@@ -12,13 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock
 from tqdm import tqdm
 
 from semalign import limits
 from semalign.data.by_content import read_checked, write_checked
 from semalign.errors import SemAlignError
-from semalign.files import cache_dir, digest_of
+from semalign.files import cache_dir, digest_of, waiting_for
 
 NO_DIGEST = ""  # of a file that is missing, empty or unreadable: it is a copy of nothing
 
@@ -111,7 +110,7 @@ def file_digests(folder: Path, paths: Iterable[str], *, use_cache: bool = True) 
     if not use_cache:
         return _digests(folder, paths, {})[0]
     index = _index_of(folder)
-    with FileLock(index.with_suffix(".lock")):
+    with waiting_for(index.with_suffix(".lock")):
         known = read_checked(index) or {}
         digests, learnt = _digests(folder, paths, known)
         if learnt:

@@ -7,13 +7,13 @@ import textwrap
 from pathlib import Path
 
 import gdown
-from filelock import FileLock
 
 from semalign.data.archives import DamagedArchiveError, unpack
 from semalign.data.benchmarks import BENCHMARKS, ListedBenchmark
 from semalign.data.listing import find_images
 from semalign.data.sources import SOURCES, Source
 from semalign.errors import SemAlignError, some
+from semalign.files import waiting_for
 from semalign.log import logger
 
 _SPLITS_STAMP = ".published"  # drawn splits lie in the same folder, so its files prove nothing
@@ -23,7 +23,7 @@ _STALL_SECONDS, _RETRIES = 60, 3
 def download(name: str, root: Path, mirror: str = "") -> None:
     """Install all parts of one of SOURCES, skipping those that are there."""
     (root / "downloads").mkdir(parents=True, exist_ok=True)
-    with FileLock(root / "downloads" / ".lock"):
+    with waiting_for(root / "downloads" / ".lock"):
         for source in SOURCES[name]:
             install(source, root, f"{mirror.rstrip('/')}/{source.file}" if mirror else source.url)
     for benchmark in BENCHMARKS.values():

@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from tqdm import tqdm
 
 from semalign.data.by_content import ContentCache, read_checked, write_checked
@@ -20,7 +19,7 @@ from semalign.data.images import UnreadableImageError, unrounded_image
 from semalign.data.neighbours import Rows
 from semalign.data.same_image import RULE_VERSION, Comparison
 from semalign.data.signatures import SIGNATURE_BYTES, SIGNATURE_VERSION, signature_of
-from semalign.files import cache_dir
+from semalign.files import cache_dir, waiting_for
 
 __all__ = ["SIGNATURE_BYTES", "SIGNATURE_VERSION", "find_duplicates", "match", "signatures_of"]
 
@@ -83,7 +82,7 @@ def find_duplicates(
     # The answer is final only if each image without a signature is known to be damaged.
     missing = [digest for digest in ordered if digest not in known]
     if dict(_signature_cache(True).read(missing)) == dict.fromkeys(missing, _DAMAGED):
-        with FileLock(path.with_name("answers.lock")):
+        with waiting_for(path.with_name("answers.lock")):
             write_checked(path, answer)
             for old in sorted(path.parent.glob("*.json"), key=lambda each: each.stat().st_mtime_ns)[:-_KEPT_ANSWERS]:
                 old.unlink(missing_ok=True)

@@ -8,13 +8,11 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from semalign import limits
 from semalign.data.dataset import NO_LABEL, Item, Split
 from semalign.data.listing import clean_path
 from semalign.errors import SemAlignError
-from semalign.files import FORMATS, check_format, read_json, write_json
+from semalign.files import FORMATS, check_format, read_json, waiting_for, write_json
 from semalign.log import logger
 
 
@@ -78,7 +76,7 @@ def store_split(path: Path, split: Split) -> None:
         logger.info(f"Generated the split; {nearest} is read-only, so only the run folder keeps it.")
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.parent / ".lock"):
+    with waiting_for(path.parent / ".lock"):
         if not path.exists():
             write_split(path, split)
     logger.info(f"Generated the split {path}")

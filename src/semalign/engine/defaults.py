@@ -8,7 +8,7 @@ from semalign.data.benchmarks import BENCHMARKS
 from semalign.data.names import FOLDER
 from semalign.inference.loading import stored_classifier
 from semalign.models.hub import is_local
-from semalign.models.pretraining import OwnInput, is_transformer, own_input
+from semalign.models.pretraining import PAPER_WEIGHTS, OwnInput, is_transformer, own_input
 from semalign.models.towers import is_hugging_face
 
 _INPUT_KEYS = ("INPUT.SIZE", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD", "INPUT.INTERPOLATION")  # the fields of OwnInput
@@ -33,9 +33,9 @@ def dependent_defaults(settings: Settings, given: Collection[str], options: Mapp
         defaults |= _own_images(settings, given, options)
     if not all(key in given for key in _FOLLOW_THE_BACKBONE):  # a stored run gives them all
         defaults |= _of_the_backbone(settings, given)
-    if settings["DATASET.NAME"] in BENCHMARKS:
-        defaults.pop("INPUT.INTERPOLATION", None)  # their protocol holds to the pixel
-    else:
+    if protocol == "paper" or (settings | defaults)["MODEL.BACKBONE.NAME"] in PAPER_WEIGHTS:
+        defaults.pop("INPUT.INTERPOLATION", None)  # the paper's protocol and network hold to the pixel
+    if settings["DATASET.NAME"] not in BENCHMARKS:
         defaults |= {"DATASET.SEPARATE_COPIES": True, "INPUT.VALUE_RANGE": AUTO}
     schedule = (settings if "OPTIM.LR_SCHEDULER" in given else settings | defaults)["OPTIM.LR_SCHEDULER"]
     if schedule == "cosine_steps":
