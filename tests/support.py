@@ -180,6 +180,19 @@ def run(tool, *arguments):
         importlib.import_module(f"semalign.tools.{tool}").main([str(word) for word in arguments])
 
 
+def run_released(commit, code, script, argument, cwd):
+    """Run a script on the code of an earlier commit, which is unpacked into `code`; or skip, without that history."""
+    parts = ["tools", "configs", "trainers", "datasets"]
+    archive = subprocess.run(["git", "archive", commit, "src", *parts], cwd=REPOSITORY, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout does not have commit {commit}")
+    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
+    for name in parts:
+        (code / name).rename(code / "src/semalign" / name)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(code / "src"), os.environ.get("PYTHONPATH", "")])}
+    subprocess.run([sys.executable, "-c", script, json.dumps(argument)], cwd=cwd, env=environment, check=True)
+
+
 def spawn(tool, *arguments, **options):
     """A command, in a process of its own."""
     return subprocess.run([*COMMAND, tool, *map(str, arguments)], capture_output=True, text=True, **options)

@@ -29,12 +29,25 @@ from semalign.fitting.sources import Sources
 
 ON_D = {"DATASET.TARGET_DOMAINS": "d"}
 SHORT = OWN | {"TRAINER.NAME": "ERM", "TRAIN.MAX_STEPS": 2}
-SHARP = {"INPUT.SIZE": 32}  # for features that tell single images apart, and so can learn them by heart
 
 
 @pytest.fixture
 def root(tmp_path):
     return make_scenes(tmp_path / "images")
+
+
+@pytest.fixture
+def _by_heart(monkeypatch, tmp_path):
+    """Features that tell single images apart, as a large backbone's do, so that a head can learn them by heart."""
+
+    def forward(features, pixels, _):
+        patterns = (pixels - pixels.mean((1, 2), keepdims=True)).reshape(len(pixels), -1)
+        return (patterns @ np.random.default_rng(0).normal(size=(patterns.shape[1], features.backbone.width))).astype(
+            "f"
+        )
+
+    monkeypatch.setenv("SEMALIGN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("semalign.fitting.features.Features.forward", forward)
 
 
 @pytest.mark.parametrize("form", COPY_FORMS)
@@ -80,11 +93,12 @@ def meaningless(root, places, images=60):
 
 
 @pytest.mark.parametrize("places", [[("a", "first"), ("a", "second")], [("a", "x"), ("b", "x")]])
+@pytest.mark.usefixtures("_by_heart")
 def test_cross_validation_goes_by_image(tmp_path, places):
     root = meaningless(tmp_path / "images", places)
 
     def accuracy(name, separates):
-        result = quick_fit(root, tmp_path / name, settings=SHARP | {"DATASET.SEPARATE_COPIES": separates})
+        result = quick_fit(root, tmp_path / name, settings={"DATASET.SEPARATE_COPIES": separates})
         return np.mean([each["accuracy"] for each in result["left_out"].values()])
 
     assert accuracy("by image", True) < 50 < 65 < accuracy("by file", False)
@@ -94,7 +108,7 @@ def test_an_audit_does_not_let_a_wrong_labels_copy_vouch_for_it(root, tmp_path):
     (root / "a/cat/0.png").rename(root / "a/dog/wrong.png")
     for form in COPY_FORMS:
         save_copy(root / "a/dog/wrong.png", root / f"b/dog/wrong {form}", form)
-    quick_fit(root, tmp_path / "run", settings=SHARP | {"DATASET.VAL_PERCENT": 0})
+    quick_fit(root, tmp_path / "run", settings={"DATASET.VAL_PERCENT": 0})
     run("audit", tmp_path / "run")
     assert (tmp_path / "run/audit.csv").read_text().count("wrong label") == 7
 
@@ -120,7 +134,7 @@ def patients(root, folder_of, count=24):
         whole, label = scene(0, patient, 64), ["benign", "malignant"][patient % 2]
         for shot in range(5):
             path = f"{folder_of(label, patient)}/p{patient}_{shot}.png"
-            save(whole.crop((2 * shot, 8 - 2 * shot, 56 + 2 * shot, 64 - 2 * shot)), root / path)
+            save(whole.crop((shot, 4 - shot, 60 + shot, 64 - shot)), root / path)
             rows.append((path, f"P{patient:02}", label))
     return rows
 
@@ -129,6 +143,7 @@ def patients(root, folder_of, count=24):
     ("column", "settings"),
     [("patient_id", {}), ("who", {"DATASET.GROUP": "who"}), (None, {"DATASET.LAYOUT": "class/group"})],
 )
+@pytest.mark.usefixtures("_by_heart")
 def test_a_group_stays_on_one_side_of_the_held_out_split_and_of_the_folds(tmp_path, column, settings):
     root = tmp_path / "images"
     rows = patients(root, lambda label, patient: "all" if column else f"{label}/P{patient}")
@@ -140,7 +155,7 @@ def test_a_group_stays_on_one_side_of_the_held_out_split_and_of_the_folds(tmp_pa
     )
     assert (len(trained), len(held_out), len(dataset.val), trained & held_out) == (20, 4, 20, set())
     by_group, by_file = (
-        quick_fit(root, tmp_path / name, settings=SHARP | settings | more)["left_out"]["all"]["accuracy"]
+        quick_fit(root, tmp_path / name, settings=settings | more)["left_out"]["all"]["accuracy"]
         for name, more in [("by group", {}), ("by file", {"DATASET.GROUP": "none"})]
     )
     assert by_group < 70 < 80 < by_file

@@ -1,10 +1,8 @@
-"""Run folders that the released commit writes, under today's code. They need the repository's history."""
+"""Run folders of format 1, as the commit that released it writes them, under today's code."""
 
 import json
-import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -21,6 +19,7 @@ from support import (
     pairs,
     refusal,
     run,
+    run_released,
     same_weights,
     share_right,
     train,
@@ -124,18 +123,8 @@ def make_inputs(folder):
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     code, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("written")
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "src", "tools", "configs"], cwd=REPOSITORY, capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip(f"this checkout does not have commit {RELEASE}")
-    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
-    for name in ("tools", "configs"):
-        (code / name).rename(code / "src/semalign" / name)
     make_inputs(folder)
-    commands = json.dumps([command(name, "finished") for name in RUNS])
-    environment = os.environ | {"PYTHONPATH": str(code / "src")}
-    subprocess.run([sys.executable, "-c", SCRIPT, commands], cwd=folder, env=environment, check=True)
+    run_released(RELEASE, code, SCRIPT, [command(name, "finished") for name in RUNS], folder)
     assert json.loads((folder / "finished/pacs/run.json").read_text())["format"] == 1
     return folder
 
