@@ -247,8 +247,8 @@ def test_cut_cache_indexes_are_rebuilt(images, tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "_SETTLED_NS", 0)
     train(images, tmp_path / "first")
     indexes = {path: path.read_bytes() for path in (tmp_path / "cache").rglob("*.json")}
-    (ranges,) = (tmp_path / "cache").rglob("*.sqlite")
-    assert len({path.parent for path in indexes}) == 2
+    (ranges,) = (tmp_path / "cache").glob("ranges*/*.sqlite")
+    assert len({path.parent for path in indexes}) == 3
     for path, content in (indexes | {ranges: (whole := ranges.read_bytes())}).items():
         path.write_bytes(content[: len(content) // 2])
     train(images, tmp_path / "second")

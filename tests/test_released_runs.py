@@ -225,8 +225,8 @@ def test_its_sweep_is_finished_and_its_results_stand(here, said):
 
 
 def test_its_config_still_serves_as_a_config_file(here):
-    run("train", "--config-file", "finished/no_target/config.yaml", "--output-dir", "again", "--engine", "builtin")
-    assert result(here / "again")["label"] == "FixMatch"
+    run("train", "--config-file", "finished/pacs/config.yaml", "--output-dir", "again", "--engine", "builtin")
+    assert result(here / "again")["split"] == result(here / "finished/pacs")["split"]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -21,7 +21,7 @@ def read_folder(request: DataRequest) -> Undivided:
     class_names = _class_names(contents, sources, targets, request)
     _introduce(contents, class_names)
     identities = identities_of(contents, request)
-    relabeling = Relabeling(contents, identities, request, class_names, rereads=True)
+    relabeling = Relabeling(contents, identities, request, class_names)
     entries, relabeled = relabeling.entries, relabeling.by_path.keys()
     pool, val, test = (as_items(part, class_names) for part in _divide(entries, sources, targets))
     dataset = Dataset(
@@ -37,7 +37,7 @@ def read_folder(request: DataRequest) -> Undivided:
         content=digest_of(sorted(f"{contents.digests[e.path]}/{e.class_name}/{e.domain}/{e.part}" for e in entries)),
         passed_over=contents.passed_over,
         identities=identities,
-        given_labels=relabeling.kept,
+        given_labels=relabeling.to_keep,
     )
     newly_labeled = {entry.path for entry in contents.entries if entry.path in relabeled and not entry.class_name}
     return Undivided(dataset, contents.domains, relabeled, newly_labeled)

@@ -74,9 +74,10 @@ def read_contents_to_relabel(request: DataRequest) -> Contents:
 
 
 class Relabeling:
-    """Reads DATASET.MORE_LABELS in order. `by_path` then has the labels in force, and `kept` what a run stores.
+    """Reads DATASET.MORE_LABELS in order. `by_path` then has the labels in force, and `to_keep` what a run stores.
 
-    With `rereads`, the rows that were added to a run's tables or changed there, since it read them, count too.
+    Of a run's labels file, the rows that have been added to its tables or changed there since count too. `kept` lies
+    under all that, and its tables are not read again: their paths may be those of another root.
     """
 
     def __init__(
@@ -85,23 +86,27 @@ class Relabeling:
         identities: Identities,
         request: DataRequest,
         classes: Collection[str],
-        *,
-        rereads: bool,
+        kept: GivenLabels | None = None,
     ) -> None:
         self._contents, self._identities, self._request = contents, identities, request
         self._classes = {name.casefold(): name for name in classes}
         self._files: dict[str, list[Entry]] = defaultdict(list)  # by image
-        for entry in contents.entries if request.more_labels else ():
+        for entry in contents.entries if request.more_labels or kept else ():
             self._files[identities.image(entry.path)].append(entry)
         self._paths = {entry.path for files in self._files.values() for entry in files}
         self._of_images: dict[str, GivenLabel] = {}
         self._of_absent_images: dict[str, GivenLabel] = {}  # by digest; they may come back
         self._tables: dict[str, Rows] = {}
 
+        if kept:
+            self._take_kept(kept)
         for name in request.more_labels:
             file = Path(locate(name, str(contents.root))).absolute()
             if file.name == LABELS_FILE:
-                self._take_kept(GivenLabels.read(file, contents.root), rereads)
+                stored = GivenLabels.read(file, contents.root)
+                self._take_kept(stored)
+                for table in filter(Path.is_file, map(Path, stored.tables)):
+                    self._take_table(table, read_before=stored.tables[str(table)])
             elif not file.exists() and file.name in (Path(table).name for table in self._tables):
                 logger.warning(f"{name} is not there, so the labels that the run has kept of it are used.")
             else:
@@ -111,14 +116,14 @@ class Relabeling:
             for image, given in self._of_images.items()
             for entry in self._files[image]
         }
-        self.kept = GivenLabels([*self._of_absent_images.values(), *self._of_images.values()], self._tables)
+        self.to_keep = GivenLabels([*self._of_absent_images.values(), *self._of_images.values()], self._tables)
 
     @property
     def entries(self) -> list[Entry]:
         labels = self.by_path
         return [e._replace(class_name=labels[e.path]) if e.path in labels else e for e in self._contents.entries]
 
-    def _take_kept(self, kept: GivenLabels, rereads: bool) -> None:
+    def _take_kept(self, kept: GivenLabels) -> None:
         images, outdated = self._images_of(kept.labels), []
         for given in kept.labels:
             if given.digest not in images:
@@ -133,9 +138,6 @@ class Relabeling:
         if outdated:
             logger.info(f"The folders or the table have relabeled these since, and that wins: {some(outdated, 3)}.")
         self._tables |= kept.tables
-        for table, rows in kept.tables.items():
-            if rereads and Path(table).is_file():
-                self._take_table(Path(table), read_before=rows)
 
     def _images_of(self, labels: list[GivenLabel]) -> dict[str, set[str]]:
         """By a label's digest, the images here that it is of: the files with those bytes, or else their copies."""

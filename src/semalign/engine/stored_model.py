@@ -58,7 +58,7 @@ def evaluation_of_export(path: Path, given: Settings) -> tuple[Classifier, Evalu
     cfg = _scoring_config(given, None)
     request = DataRequest.from_config(cfg)
     contents = read_contents(replace(request, unlisted="ignore"))
-    dataset = labeled_folder(contents, cfg, classifier.class_names, [], [], rereads=False)
+    dataset = labeled_folder(contents, cfg, classifier.class_names, [], [])
     dataset = without_seen(dataset, seen_by_file(path, dataset, request), cfg)
     return classifier, _to_score(classifier.to(choose_device(cfg.USE_CUDA)), dataset, cfg)[1]
 

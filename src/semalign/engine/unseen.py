@@ -10,7 +10,7 @@ from semalign.data import leakage
 from semalign.data.contents import Contents, read_contents
 from semalign.data.dataset import Copies, Dataset, SeenImages, Split, with_labels
 from semalign.data.folder import as_items, identities_of
-from semalign.data.given_labels import Relabeling
+from semalign.data.given_labels import GivenLabels, Relabeling
 from semalign.data.listing import report_passed_over
 from semalign.data.names import FOLDER, Entry, clean_name, part_mentioned
 from semalign.data.readers import Reader
@@ -23,6 +23,7 @@ from semalign.runs.run import Run
 from semalign.runs.seen import seen_by
 
 _DOMAINS = ("DATASET.SOURCE_DOMAINS", "DATASET.TARGET_DOMAINS")
+_LABELS = "DATASET.MORE_LABELS"
 _NO_SPLIT = Split([], [], "found")
 
 
@@ -40,7 +41,11 @@ def images_of_run(run: Run, cfg: Config, class_names: list[str], read: Reader) -
         is_elsewhere = Path(request.root).expanduser().resolve() != run.stored_root.resolve()
         contents = _read_as_stored_or_afresh(cfg, class_names, is_elsewhere)
         sources, targets = (identity[key] for key in _DOMAINS)
-        dataset = labeled_folder(contents, cfg, class_names, sources, targets, rereads=not is_elsewhere)
+        kept = None
+        if is_elsewhere and run.settings[_LABELS]:  # its labels hold for their images, but its tables' paths do not
+            kept = run.given_labels()
+            cfg = cfg.with_values({_LABELS: tuple(name for name in cfg[_LABELS] if name not in run.settings[_LABELS])})
+        dataset = labeled_folder(contents, cfg, class_names, sources, targets, kept)
     else:
         dataset = replace(read(cfg.with_values({_DOMAINS[0]: _given(cfg, _DOMAINS[0])})), split=_NO_SPLIT)
         if dataset.class_names != class_names:
@@ -67,15 +72,20 @@ def without_seen(dataset: Dataset, seen: SeenImages, cfg: Config) -> Dataset:
 
 
 def labeled_folder(
-    contents: Contents, cfg: Config, class_names: list[str], sources: list[str], targets: list[str], rereads: bool
+    contents: Contents,
+    cfg: Config,
+    class_names: list[str],
+    sources: list[str],
+    targets: list[str],
+    kept: GivenLabels | None = None,
 ) -> Dataset:
     """Any folder or table whose classes the model knows. It need not have them all, nor anything to train on.
 
-    `sources` and `targets` are those that the model had. `rereads` is as for `Relabeling`.
+    `sources` and `targets` are those that the model had. `kept` has the labels that it was given elsewhere.
     """
     request = DataRequest.from_config(cfg)
     identities = identities_of(contents, request)
-    relabeled = Relabeling(contents, identities, request, class_names, rereads=rereads).entries
+    relabeled = Relabeling(contents, identities, request, class_names, kept).entries
     entries, name = _choose(replace(contents, entries=relabeled), targets, cfg)
     _refuse_other_classes(entries, class_names, contents.root)
     report_passed_over(contents.root, contents.passed_over)

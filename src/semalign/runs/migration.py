@@ -4,6 +4,7 @@ Opening changes no file, so a folder that is read-only opens too. The next comma
 today's format.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +17,14 @@ from semalign.config.tree import Settings
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.data.dataset import Dataset, Item
 from semalign.data.digests import file_digests
+from semalign.data.folder import read_folder
+from semalign.data.given_labels import GivenLabels
 from semalign.data.names import FOLDER, ONE_DOMAIN
+from semalign.data.request import DataRequest
+from semalign.errors import SemAlignError, first_line
 from semalign.files import digest_of, read_json
 from semalign.fingerprints import fingerprint, locate
+from semalign.log import logger, only_from
 from semalign.runs.identity import METHOD_CODE, SOURCES, TRAINING_IMAGES, Record
 from semalign.runs.manifest import Manifest
 
@@ -117,6 +123,17 @@ def manifest_of_format_1(split_file: Path, record: Record, then: Path, today: Da
 def manifest_of_format_2(manifest: Manifest, settings: Settings) -> Manifest:
     """That format does not say whether it knew all that its first weights had learnt from."""
     return replace(manifest, inherited_is_complete=bool(manifest.inherited) or not settings["MODEL.INIT_WEIGHTS"])
+
+
+def labels_by_content(request: DataRequest, then: Path) -> GivenLabels:
+    """Format 2 keeps no labels. Its tables name images by their paths under the run's root, which may have moved."""
+    try:
+        with only_from(logging.ERROR):
+            request = replace(request, root=str(then) if then.is_dir() else request.root)
+            return read_folder(request).dataset.given_labels
+    except SemAlignError as error:
+        logger.warning(f"The labels that the run was given are not used, as they cannot be read: {first_line(error)}.")
+        return GivenLabels()
 
 
 def checkpoint(content: dict[str, Any], run_record: Path) -> dict[str, Any]:

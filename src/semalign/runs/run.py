@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from semalign import limits
+from semalign.config.config import Config
 from semalign.config.keys import FIT, SHARED_OPTIONS
 from semalign.config.layers import last_given
 from semalign.config.option import Option
@@ -20,7 +21,8 @@ from semalign.config.translation import DASSLS_BENCHMARKS
 from semalign.config.tree import Settings, flatten
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.data.dataset import Dataset
-from semalign.data.given_labels import LABELS_FILE
+from semalign.data.given_labels import LABELS_FILE, GivenLabels
+from semalign.data.request import DataRequest
 from semalign.errors import SemAlignError, some
 from semalign.files import FORMATS, check_format, locked, read_json, read_yaml
 from semalign.log import logger
@@ -140,6 +142,15 @@ class Run:
         then = self.stored_root / today.image_dir.relative_to(root) if is_below else self.image_dir(self.stored_root)
         skips = self.settings["DATASET.SKIP_UNREADABLE"]
         return migration.manifest_of_format_1(self.file(SPLIT), self.record, then, today, skips)
+
+    def given_labels(self) -> GivenLabels:
+        """The labels that it has had from DATASET.MORE_LABELS, by their images' content."""
+        if not self.settings["DATASET.MORE_LABELS"]:
+            return GivenLabels()
+        if self.format < FORMATS["run folder"]:
+            request = DataRequest.from_config(Config(self.settings, SHARED_OPTIONS))
+            return migration.labels_by_content(request, self.stored_root)
+        return GivenLabels.read(self.file(LABELS_FILE), self.stored_root)
 
     @cached_property
     def result_json(self) -> dict[str, Any] | None:
