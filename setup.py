@@ -29,7 +29,7 @@ config_folders = [f"semalign.configs.{name}" for name in find_namespace_packages
 
 setup(
     name="semalign",
-    version="0.2.0",
+    version="0.3.0",
     description="Semi-supervised domain generalization: SemAlign and its baselines",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -1,5 +1,6 @@
 # The paper's protocol, for any of our trainers. `semalign train` starts from it;
 # pass it as --config-file to another Dassl program, which starts from Dassl's defaults.
+# Unedited, it only restates defaults. In an edited copy, every value is your choice.
 DATALOADER:
   TRAIN_X:
     SAMPLER: SeqDomainSampler
