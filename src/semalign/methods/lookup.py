@@ -18,14 +18,30 @@ from semalign.methods.base import DEFINED, Method
 _PACKAGE = "semalign.methods"
 _FROM_A_FILE = "<trainer file>"  # as a module's name
 _NOT_CODE = ("__module__", "__doc__", "__firstlineno__", "__static_attributes__", "__annotations__")
+# Any other class in this package is a user's, so its code counts as a setting of its runs.
+_SHIPPED = (
+    "base.Method",
+    "dgwm.DGWM",
+    "distill.Distill",
+    "erm.ERM",
+    "fbcsa.FBCSA",
+    "fixmatch.FixMatch",
+    "freematch.FreeMatch",
+    "fullmatch.FullMatch",
+    "semalign.method.SemAlign",
+    "stylematch.StyleMatch",
+    "upcsc.UPCSC",
+    "uplm.UPLM",
+)
 
 
 def is_shipped(method: type) -> bool:
-    return method.__module__.startswith(_PACKAGE)
+    return any(f"{method.__module__}.{method.__qualname__}" == f"{_PACKAGE}.{name}" for name in _SHIPPED)
 
 
 @cache
 def shipped_methods() -> dict[str, type[Method]]:
+    """Ours, by name. It imports the whole package, which also defines the methods that a user has moved there."""
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         importlib.import_module(f"{_PACKAGE}.{module.name}")
     return {method.__name__: method for method in DEFINED if is_shipped(method)}
