@@ -13,7 +13,7 @@ from yacs.config import CfgNode
 from semalign.config.keys import optimizer_options
 from semalign.config.option import Option, under
 from semalign.losses import masked_cross_entropy
-from semalign.methods.step import Batch, PseudoLabels, RunSize, Step
+from semalign.methods.step import Batch, PseudoLabels, RunSize, Step, require_view
 from semalign.methods.teacher import Model
 from semalign.models.backbone import Backbone
 from semalign.models.heads import Head, LinearHead, StochasticHead
@@ -37,6 +37,7 @@ class Method(nn.Module):
     uses_unlabeled: ClassVar[bool] = True
     stores_epoch_state: ClassVar[bool] = True  # all that `before_epoch` sets is in a buffer; say so beside it
     views: tuple[str, ...] = ("weak", "strong")
+    needs_domains: bool = False  # it compares or mixes source domains, so each needs its own group in a batch
     page_views: ClassVar[dict[str, Callable[[Tensor], Tensor]]] = {}  # its own augmentations, by title, for a page
     backpropagate: Callable[[Tensor], None] | None = None  # set by the run that trains it
 
@@ -132,6 +133,7 @@ class Method(nn.Module):
 
     def features(self, view: Iterable[Tensor]) -> Tensor:
         """(groups, images, width), as from one backbone pass for each group."""
+        require_view(view)
         return self.backbone.forward_groups(view)
 
     def sampled_logits(self, features: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from semalign.models.heads import Head
 class ModulatedHead(Head):
     """In training, the mean of a pass's features decides a soft mask on the weights. Testing uses no mask."""
 
+    forward_is_training_only = True
+
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         half, quarter, code = width // 2, width // 4, width // 8
@@ -40,6 +42,7 @@ class ModulatedHead(Head):
 
 class DGWM(FixMatch):
     options = without(FixMatch.options, "CLASSIFIER")
+    needs_domains = True
 
     def build_head(self) -> Head:
         return ModulatedHead(self.backbone.width, self.num_classes)

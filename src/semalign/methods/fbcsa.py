@@ -20,6 +20,7 @@ _LARGEST_PASS = 2048  # images; upstream's single pass has 1,248 at most on the 
 
 class FBCSA(Method):
     options = without(Method.options, "CLASSIFIER")
+    needs_domains = True
     stores_epoch_state = True
     prototypes: Tensor
 

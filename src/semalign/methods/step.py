@@ -8,7 +8,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from semalign.errors import SemAlignError
+
 OfImages = TypeVar("OfImages", Tensor, "PseudoLabels")
+VIEWS = ("weak", "strong", "plain")
+
+
+def require_view(view: object) -> None:
+    """Refuse the empty tensor that a batch holds in place of a view that the method did not ask for."""
+    if isinstance(view, Tensor) and view.shape == (0,):
+        raise SemAlignError(
+            "The method reads a view that its batch does not have.\n"
+            f"Name each view that `step` reads in `views`, out of {VIEWS}. `before_epoch` gets only `plain`."
+        )
 
 
 @dataclass(frozen=True)
@@ -36,9 +48,11 @@ class Batch:
     step: int = 0  # the number of steps before this one
 
     def labeled(self, values: OfImages) -> OfImages:
+        require_view(values)
         return values[:, : self.labels.shape[1]]
 
     def unlabeled(self, values: OfImages) -> OfImages:
+        require_view(values)
         return values[:, self.labels.shape[1] :]
 
 

@@ -39,6 +39,7 @@ class StyleMatch(Method):
         if self.settings.APPLY_STY:
             if min(cfg.INPUT.SIZE) < 16:
                 raise SemAlignError("AdaIN needs an INPUT.SIZE of 16 or more.")
+            self.needs_domains = True
             self.adain = AdaIN()
             self.adain.load(self.settings.ADAIN_VGG, self.settings.ADAIN_DECODER, cfg.DATASET.ROOT)
 

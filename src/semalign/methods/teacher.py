@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from semalign.methods.step import require_view
 from semalign.models.backbone import Backbone
 from semalign.models.heads import Head
 
@@ -34,6 +35,7 @@ class Teacher(nn.Module):
     @torch.no_grad()
     def forward(self, view: Iterable[Tensor]) -> Tensor:
         """Logits, (groups, images, classes)."""
+        require_view(view)
         return self.head(self.backbone.forward_groups(view))
 
     @torch.no_grad()

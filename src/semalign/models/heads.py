@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from semalign.errors import SemAlignError
+
 
 class Readout(NamedTuple):
     """A head at test time. All are affine, so a checkpoint predicts without its method's code."""
@@ -17,6 +19,7 @@ class Readout(NamedTuple):
 
 class Head(nn.Module):
     weight: Tensor  # (classes, width)
+    forward_is_training_only = False  # True if `readout` is meant to leave out something that `forward` does
 
     def sample(self, features: Tensor) -> Tensor:
         return self(features)
@@ -26,6 +29,11 @@ class Head(nn.Module):
         return torch.stack([self.sample(group) for group in features])
 
     def readout(self) -> Readout:
+        if not hasattr(self, "weight"):
+            raise SemAlignError(
+                f"{type(self).__name__} has no `weight`, and a checkpoint stores a head as one linear layer.\n"
+                "Subclass LinearHead, or define a `readout` that returns the weight and bias that `forward` applies."
+            )
         return Readout(self.weight)
 
     @torch.no_grad()
