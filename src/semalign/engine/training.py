@@ -26,6 +26,7 @@ from semalign.engine.departures import departures
 from semalign.engine.evaluation import Evaluation
 from semalign.engine.introduction import introduce
 from semalign.engine.margins import margin_offsets
+from semalign.engine.model_check import ModelCheck, check_method
 from semalign.engine.parts import loop_of, method_of
 from semalign.engine.pixels import DatasetPixels
 from semalign.engine.progress import Progress
@@ -76,6 +77,7 @@ class Training:
         runtime.check_precision(self.device, cfg.TRAIN.PRECISION)
 
         self.method = method_of(cfg, dataset.class_names)
+        check_method(self.method)
         self.title = title_of(self.method, cfg.TRAINER.NAME)
         self.method_files = setup_of(cfg).method_files()  # now, for a file may be edited while the run goes on
         if not self.earlier:
@@ -87,6 +89,8 @@ class Training:
         self._read_images(cfg, dataset)
         runtime.prepare_device(self.device)
         self.loop = loop_of(self.cfg, self.method, self.dataset, self.pixels.train)
+        self.model_check = ModelCheck(self.method, self.pixels.train, self.dataset.train, self.loop.batches.groups)
+        self.model_check.before_training()
         self._has_trained = False
         self._offsets: torch.Tensor | None = None
         introduce(self.cfg, self.dataset, self.title, engine, self.device, self.loop.timeline.steps, self.departures)
@@ -156,7 +160,7 @@ class Training:
         steps, seconds = len(self.loop.timeline.steps_of(epoch)), self.cfg.TRAIN.CHECKPOINT_SECONDS or math.inf
         saved_at = time.monotonic()
         with stops_held_back(enabled=may_pause) as stops:
-            for done in self.loop.rest_of_epoch():
+            for done in self.model_check.watching(self.loop.rest_of_epoch()):
                 self._progress.advance()
                 is_reported = done % self.cfg.TRAIN.PRINT_FREQ == 0 or done == steps
                 is_saved = may_pause and done < steps and (stops or time.monotonic() - saved_at >= seconds)
@@ -177,6 +181,7 @@ class Training:
         state, classifier, every = self.loop.state_dict(), self.classifier, self.cfg.TRAIN.CHECKPOINT_FREQ
         are_finite = [tensor.isfinite().all() for tensor in classifier.state_dict().values()]
         self._require_finite(bool(torch.stack(are_finite).all()), "model")
+        self.model_check.before_checkpoint()
         is_kept = every > 0 and state["epoch"] % every == 0 and not state["epoch_so_far"]
         kept = [self.folder.checkpoint(state["epoch"])] if is_kept else []
         write_checkpoint([*kept, self.folder.checkpoint()], classifier, state)
