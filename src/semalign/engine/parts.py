@@ -7,6 +7,7 @@ from semalign.data.store import ImageStore
 from semalign.engine.backbones import backbone_of
 from semalign.engine.batches import Batches, BatchRecipe
 from semalign.engine.loop import Loop
+from semalign.engine.model_check import check_method
 from semalign.engine.optimization import Optimizers
 from semalign.engine.runtime import seed_globals
 from semalign.engine.timeline import Timeline
@@ -18,6 +19,7 @@ from semalign.methods import Method, RunSize, find_method
 def method_of(cfg: Config, class_names: list[str]) -> Method:
     seed_globals(cfg.SEED)
     method = find_method(cfg.TRAINER.NAME)(backbone_of(cfg), class_names, cfg.node)
+    check_method(method)
     if cfg.MODEL.INIT_WEIGHTS:
         taken = stored_classifier(cfg.MODEL.INIT_WEIGHTS).pass_on_classes(method.head, class_names)
         logger.info(f"The head starts from the earlier one's for {taken} of {len(class_names)} classes.")

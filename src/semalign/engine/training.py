@@ -28,7 +28,7 @@ from semalign.engine.departures import departures
 from semalign.engine.evaluation import Evaluation
 from semalign.engine.introduction import introduce
 from semalign.engine.margins import margin_offsets
-from semalign.engine.model_check import ModelCheck, check_method
+from semalign.engine.model_check import ModelCheck
 from semalign.engine.parts import loop_of, method_of
 from semalign.engine.pixels import DatasetPixels
 from semalign.engine.progress import Progress
@@ -77,7 +77,6 @@ class Training:
         runtime.check_precision(self.device, cfg.TRAIN.PRECISION)
 
         self.method = method_of(cfg, dataset.class_names)
-        check_method(self.method)
         self.title = title_of(self.method, cfg.TRAINER.NAME)
         self.method_files = method_files(cfg)  # now, for a file may be edited while the run goes on
         if not self.earlier:

@@ -34,7 +34,6 @@ class Method(nn.Module):
         "CLASSIFIER": classifier_option("normal"),
         **under("C_OPTIM", optimizer_options(0.01)),
     }
-    needs_domains = False
     uses_unlabeled: ClassVar[bool] = True
     stores_epoch_state: ClassVar[bool] = True  # all that `before_epoch` sets is in a buffer; say so beside it
     views: tuple[str, ...] = ("weak", "strong")
