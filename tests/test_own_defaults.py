@@ -16,6 +16,7 @@ from support import (
     make_oblongs,
     picture,
     read,
+    refusal,
     run,
     save,
     share_right,
@@ -71,6 +72,9 @@ def test_sources_that_each_hold_another_class(tmp_path, adain_weights, trainer):
     (root / "weights").symlink_to(adain_weights)
     # Random AdaIN weights paint noise, which would fill BatchNorm's statistics.
     changes = ON_D | {"TRAINER.NAME": trainer, "TRAINER.STYLEMATCH.APPLY_STY": False, "OPTIM.MAX_EPOCH": 4}
+    if trainer in ("FBCSA", "DGWM"):
+        assert "hold such different classes" in refusal(train, root, tmp_path / "run", changes, base=OWN)
+        return
     assert train(root, tmp_path / "run", changes, base=OWN)["accuracy"] == 100
     assert stored_config(tmp_path / "run")["DATALOADER.TRAIN_X.SAMPLER"] == "RandomSampler"
 
@@ -180,10 +184,8 @@ def test_sources_are_pooled_where_their_unlabeled_images_may_differ(tmp_path):
 
     assert sampler(make_folder(tmp_path / "unknown", unlabeled=9)) == "RandomSampler"
     root, hidden = make_folder(tmp_path / "hidden", "ab", ["cat", "dog"], each=9), {"DATASET.NUM_LABELED": 4}
-    assert sampler(root, hidden) == "SeqDomainSampler"
-    for path in [*root.glob("a/cat/[2-8].png"), *root.glob("b/dog/[2-8].png")]:
-        path.unlink()
-    assert sampler(root, hidden) == "RandomSampler"
+    assert sampler(root) == "SeqDomainSampler"
+    assert sampler(root, hidden) == "RandomSampler"  # hidden labels tell it nothing
 
 
 def test_a_class_with_a_ninth_of_the_labels_gets_three_times_the_margin():

@@ -33,6 +33,7 @@ FORMAT_1_SUFFIXES = (
     *(".heic", ".heif", ".avif", ".dcm"),
 )
 _FORMAT_1_TRAINERS = ("ERM", "FixMatch", "StyleMatch", "FBCSA", "DGWM", "UPCSC", "SemAlign")
+_FORMAT_2_TRAINERS = (*_FORMAT_1_TRAINERS, "FreeMatch", "FullMatch", "UPLM", "Distill", FIT)
 _FORMAT_1_FINGERPRINT_BYTES = 64 * limits.MIB  # of a weights file, from its start
 _NAMED_IMAGES = "the training images' names"  # what format 1 has in the place of a digest of their content
 
@@ -67,6 +68,8 @@ def record(content: Mapping[str, Any], now: Settings, given: Sequence[Mapping[st
                 if file := next((f for f in files if fingerprint(f, _FORMAT_1_FINGERPRINT_BYTES) == short), None):
                     identity[key] = fingerprint(file)
                     fingerprints[identity[key]] = short
+    elif not identity.get(METHOD_CODE) and identity["TRAINER.NAME"] not in _FORMAT_2_TRAINERS:
+        identity.pop(METHOD_CODE, None)  # a user's method inside the package, whose code that release did not record
     # These formats do not say what the user chose. The task is what a log must name, and what a refit must keep.
     task = ["DATASET.TARGET_DOMAINS", "DATASET.NUM_LABELED", "DATASET.TABLE", "INPUT.VALUE_RANGE"]
     task += ["DATASET.LAYOUT"] if now["TRAINER.NAME"] == FIT else []  # `train` stores the one that it has found
