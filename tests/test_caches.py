@@ -21,6 +21,7 @@ from semalign.data.preprocessing import Preprocessing
 from semalign.fitting.features import features_for
 
 VICTIM = "a/cat/0.png"
+BY_BYTES = {"DATASET.SEPARATE_COPIES": "exact"}  # so that reading the folder caches no signatures
 
 
 def noise(seed, highest=900):
@@ -39,7 +40,7 @@ def dataset(tmp_path, caches):
     for number in range(12):
         save(noise(number), tmp_path / "images/a" / ["cat", "dog"][number % 2] / f"{number}.png")
     save(noise(0, 1800), tmp_path / "images" / VICTIM)
-    dataset = read(tmp_path / "images", {"DATASET.VAL_PERCENT": 0})
+    dataset = read(tmp_path / "images", {"DATASET.VAL_PERCENT": 0} | BY_BYTES)
     assert VICTIM in {item.path for item in dataset.train}
     return dataset
 
@@ -234,7 +235,7 @@ def test_a_file_that_stays_forbidden_is_reported_each_time_without_decoding_the_
 
 def test_duplicates_that_were_found_during_a_transient_error_are_not_cached(dataset):
     Image.open(dataset.image_dir / VICTIM).save(dataset.image_dir / "a/cat/copy.tif")
-    dataset = read(dataset.image_dir)
+    dataset = read(dataset.image_dir, BY_BYTES)
     with failing(system_error(errno.EIO)):
         assert find_duplicates(dataset.digests.values(), lambda: signatures(dataset)) == {}
     found = find_duplicates(dataset.digests.values(), lambda: signatures(dataset))

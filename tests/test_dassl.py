@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import shutil
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from support import (
     TINY,
     TRAINERS,
     checkout,
+    make_folder,
     make_miniature,
     make_oblongs,
     make_scenes,
@@ -246,7 +248,21 @@ def test_one_of_dassls_trainers_on_our_dataset(images, tmp_path):
     assert "# train_u  36" in printed
     accuracy = next(line for line in printed.splitlines() if line.startswith("* accuracy"))
     assert accuracy in python("-m", "semalign.tools", "train", "--eval-only", *arguments)
+    other_target = [*arguments, "DATASET.TARGET_DOMAINS", "a"]
+    assert "holds a run that differs in DATASET." in refusal(run, "train", *other_target)
+    assert "has trained on a." in refusal(run, "train", "--eval-only", *other_target)
+    assert "Found checkpoint" in python("-m", "semalign.tools", "train", *arguments, "OPTIM.MAX_EPOCH", 2)
     assert "Did you mean 'Vanilla'?" in refusal(run, "train", "--trainer", "dassl:Vanila")
+
+
+def test_a_dataset_of_dassls_whose_labels_are_shifted_in_one_domain_is_refused(tmp_path):
+    images = make_folder(tmp_path / "office31", ["amazon", "webcam"], ["cat", "dog", "fox"])
+    shutil.rmtree(images / "webcam/cat")
+    office = {"DATASET.NAME": "Office31", "DATASET.SOURCE_DOMAINS": "amazon", "DATASET.TARGET_DOMAINS": "webcam"}
+    office |= {"DATASET.NUM_LABELED": 6, "TRAIN.MAX_STEPS": 1}
+    assert "'dog' other labels" in refusal(train, tmp_path, tmp_path / "run", office, engine="dassl")
+    (images / "webcam/cat").mkdir()
+    assert train(tmp_path, tmp_path / "run", office, engine="dassl")["classes"] == ["cat", "dog", "fox"]
 
 
 @pytest.mark.parametrize("seed", range(5))

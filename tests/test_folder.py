@@ -175,7 +175,7 @@ def test_check_shows_counts_and_prompts(images, said):
 def test_check_finds_unreadable_files_and_copies_in_another_format(own_images, said):
     Image.open(own_images / "a/cat/0.png").save(own_images / "d/cat/copy.bmp")
     (own_images / "b/dog/2.png").write_bytes(b"")
-    with pytest.raises(SemAlignError, match=r"Unreadable images: 1\. .* too: 1\."):
+    with pytest.raises(SemAlignError, match=r"Unreadable images: 1\."):
         run("check", "--root", own_images, "--target-domains", "d")
     lines = [line.split() for line in said().splitlines()]
     assert ["a/cat/0.png", "d/cat/copy.bmp"] in lines

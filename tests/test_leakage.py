@@ -161,6 +161,29 @@ def test_a_group_stays_on_one_side_of_the_held_out_split_and_of_the_folds(tmp_pa
     assert by_group < 70 < 80 < by_file
 
 
+@pytest.mark.parametrize("column", ["patient_id", "case"])
+@pytest.mark.parametrize("scored", [["P00"], ["P00", "P01"]])
+def test_a_table_of_a_few_patients_is_held_to_the_runs_groups(tmp_path, column, scored):
+    root, header = tmp_path / "images", f"path,{column},label"
+    rows = patients(root, lambda *_: "all", count=6)
+    first = write_table(tmp_path / "first.csv", [row for row in rows if "_0." not in row[0]], header)
+    later = write_table(tmp_path / "later.csv", [row for row in rows if "_0." in row[0] and row[1] in scored], header)
+    quick_fit(root, tmp_path / "run", "--table", first, settings={"DATASET.VAL_PERCENT": 0})
+    assert "or on others of their groups" in refusal(scores, tmp_path / "run", later, "--root", root)
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "cause"),
+    [("split", ["train", "test"], "reserves it for scoring"), ("patient", ["1", "1"], "puts it in a group")],
+)
+def test_more_labels_whose_split_or_groups_would_be_lost_are_refused(root, tmp_path, column, cells, cause):
+    rows = [("a/cat/0.png", "cat", cells[0]), ("a/cat/1.png", "dog", cells[1]), ("a/cat/2.png", "cat", "")]
+    table = write_table(tmp_path / "more.csv", rows, f"path,label,{column}")
+    assert cause in refusal(read, root, {"DATASET.MORE_LABELS": [str(table)]})
+    both = {"DATASET.MORE_LABELS": [str(table)], "DATASET.TARGET_DOMAINS": "a", "DATASET.GROUP": "none"}
+    assert ("a/cat/1.png", 1, "a") in read(root, both).test
+
+
 def test_a_patient_of_the_target_leaves_the_sources_and_one_that_was_trained_on_is_never_scored(tmp_path):
     root, header = tmp_path / "images", "path,patient_id,label,site"
     rows = patients(root, lambda *_: "all", count=8)

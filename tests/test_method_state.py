@@ -75,6 +75,7 @@ def test_state_resumes_exactly(images, methods, tmp_path, name, resumes_at, engi
 def test_freematch_learns_and_resumes(images, tmp_path, engine):
     changes = {"TRAINER.NAME": "FreeMatch", "OPTIM.MAX_EPOCH": 12}
     changes |= {"TRAINER.FREEMATCH.MOMENTUM": 0.9, "TRAINER.FREEMATCH.DECAY": 0.8}
+    changes |= {"DATALOADER.TRAIN_X.SAMPLER": "SeqDomainSampler"}
     result = train(images, tmp_path / "whole", changes)
     first, *_, last = result["history"]
     assert 1 / 3 < first["global_threshold"] < last["global_threshold"]

@@ -1,6 +1,7 @@
 """What the defaults learn from a folder as it is, and the one picture that a model sees everywhere."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -161,8 +162,9 @@ def test_groups_and_balance_follow_the_labels(cells, sampler, is_balanced):
 
 def test_every_choice_is_resolved_into_the_config_and_the_papers_file_gives_the_papers(images, tmp_path):
     train(images, tmp_path / "own", {"OPTIM.MAX_EPOCH": 1}, base=OWN)
-    left_to_the_machine = ["DATASET.CACHE", "TRAIN.WINOGRAD"]
-    assert [key for key, value in stored_config(tmp_path / "own").items() if value == "auto"] == left_to_the_machine
+    for_a_table_or_the_machine = ["DATASET.CACHE", "DATASET.GROUP", "DATASET.UNLISTED", "TRAIN.WINOGRAD"]
+    left_open = [key for key, value in stored_config(tmp_path / "own").items() if value == "auto"]
+    assert left_open == for_a_table_or_the_machine
     flags = ["--dataset-config-file", "configs/datasets/folder_paper.yaml"]
     result = train(images, tmp_path / "paper", ON_D | {"OPTIM.MAX_EPOCH": 1}, *flags, base=OWN)
     assert result["steps"] == 18 // 4
@@ -171,6 +173,7 @@ def test_every_choice_is_resolved_into_the_config_and_the_papers_file_gives_the_
 
 @pytest.mark.parametrize("changes", [ON_D, {"DATASET.VAL_PERCENT": 0}])
 def test_a_model_that_ends_by_predicting_one_class_is_said_to(images, tmp_path, monkeypatch, changes):
+    monkeypatch.setattr("semalign.engine.training.ModelCheck", mock.Mock(return_value=mock.Mock(watching=iter)))
     monkeypatch.setattr(
         "semalign.models.classifier.Classifier.logits_of", lambda _, features: torch.eye(3)[[1] * len(features)]
     )

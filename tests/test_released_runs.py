@@ -238,6 +238,7 @@ def test_its_fbcsa_as_a_users_file_trains_as_ours_does(images, tmp_path, engine)
         pytest.skip(f"this checkout does not have commit {RELEASE}")
     (tmp_path / "fbcsa.py").write_bytes(shown.stdout)
     official = {"TRAINER.FBASA.CONF_THRE": 0.34, "TRAINER.FBASA.CLASSIFIER": "normal"}  # through the node it declares
+    official |= {"DATALOADER.TRAIN_X.SAMPLER": "SeqDomainSampler"}  # which ours asks for by itself
     users = official | {"TRAINER.NAME": f"{tmp_path}/fbcsa.py:FBCSA"}
     trained = train(images, tmp_path / "users", users, engine=engine)
     train(images, tmp_path / "ours", official | {"TRAINER.NAME": "FBCSA"}, engine=engine)

@@ -13,6 +13,7 @@ from support import (
     killed_at,
     make_scenes,
     quick_fit,
+    read,
     refusal,
     run,
     save,
@@ -233,6 +234,26 @@ def test_a_long_wait_for_a_caches_lock_names_it(tmp_path, monkeypatch, said):
     monkeypatch.setattr("semalign.files.logger.warning", lambda message: (print(message), held.release()))
     with waiting_for(tmp_path / "lock"):
         assert f"release {tmp_path / 'lock'}. If none is running" in said()
+
+
+def test_an_answer_goes_to_the_image_that_was_shown(root, tmp_path):
+    cat, dog, table = root / "a/unlabeled/0.png", root / "a/unlabeled/1.png", tmp_path / "run/suggestions.csv"
+    save(scene(0, 98), cat), save(scene(1, 99), dog)
+    quick_fit(root, tmp_path / "run")
+    run("suggest", tmp_path / "run")
+    answers = table.read_text().replace("0.png,,", "0.png,cat,").replace("1.png,,", "1.png,dog,")
+
+    def labels(text):
+        table.write_text(text)
+        given = read(root, {"DATASET.MORE_LABELS": [str(table)]}).given_labels.labels
+        return {each.path.removeprefix("a/unlabeled/"): each.label for each in given}
+
+    dog.rename(dog.with_stem("2")), cat.rename(dog)
+    assert labels(answers) == {"1.png": "cat", "2.png": "dog"}
+    save(scene(1, 97), dog.with_stem("3"))
+    assert labels(answers.replace("1.png,dog", "3.png,dog")) == {"1.png": "cat", "3.png": "dog"}  # as it was typed
+    save(scene(1, 96), dog), save(scene(1, 95), cat)
+    assert "may be meant for another picture" in refusal(labels, answers)
 
 
 @pytest.mark.parametrize("command", ["suggest", "audit"])

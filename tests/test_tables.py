@@ -10,8 +10,8 @@ import openpyxl
 import pytest
 from support import OWN, config, paths, read, refusal, run, train
 
+from semalign.data.answer_tables import filled_labels, is_for_review
 from semalign.data.contents import read_contents
-from semalign.data.label_table import filled_labels, is_for_review
 from semalign.data.request import DataRequest
 
 TABLE = """path,label,domain
@@ -278,6 +278,8 @@ def test_a_group_column_is_found(entries_of, said, name, named):
         ({"patient": "1|1|2|||", "slide": "5|6|7|7|1|1"}, "aabbcc"),
         ({"patient": "1|1|2|2|3|3", "slide": "1|2|2|1|1|2"}, "aabbcc"),
         ({"patient": "1|2|3|4|5|6", "study": "x|x|y|y|z|z"}, "aabbcc"),
+        ({"patient": "1|2|1|2|1|2"}, "ababab"),
+        ({"patient": "1|1||||"}, "aa----"),
         ({"group": "x|y|x|y|x|y"}, "------"),
         ({"study": "x|x|x|x|x|x"}, "------"),
         ({"study": "x|x|x|y|y|y", "site": "n|n|n|s|s|s"}, "------"),
@@ -384,13 +386,26 @@ def test_the_log_names_the_columns_that_are_not_read(entries_of, said):
 LISTED = "path,label\nx/0.png,cat\nx/1.png,dog\n"
 
 
+def omitted_and_used(contents):
+    """Of a table with two rows."""
+    return [entry.path for entry in contents.entries[2:]]
+
+
+@pytest.fixture
+def left_out(monkeypatch):
+    """The omitted images that have been left out, by the reason."""
+    reasons = {}
+    monkeypatch.setattr("semalign.data.contents.report_unlisted", lambda _, found: reasons.update(found.left_out))
+    return reasons
+
+
 def test_omitted_images_serve_as_unlabeled(root, contents_of, said, monkeypatch):
     put(root, "x/0.png", "x/1.png", "x/2.png", "more/3.png", "test/4.png")
     contents = contents_of(LISTED)
     assert [entry[:2] for entry in contents.entries[2:]] == [("more/3.png", ""), ("x/2.png", "")]
     assert all(contents.digests[entry.path] for entry in contents.entries)
     assert re.search(r"omits: 3\.\n.*unlabeled: 2 .*\n.*named like test .*: 1 \(test/4.png\)", said())
-    assert contents_of(LISTED, UNLISTED="unlabeled").unlisted_used == ["more/3.png", "test/4.png", "x/2.png"]
+    assert omitted_and_used(contents_of(LISTED, UNLISTED="unlabeled")) == ["more/3.png", "test/4.png", "x/2.png"]
     monkeypatch.delattr("semalign.data.unlisted.list_folder")
     assert len(contents_of(LISTED, UNLISTED="ignore").entries) == 2
 
@@ -414,18 +429,18 @@ def test_omitted_images_serve_as_unlabeled(root, contents_of, said, monkeypatch)
         ("path,label,case\nx/0.png,cat,1\nx/1.png,cat,2", "x/2.png", "groups"),
     ],
 )
-def test_an_omitted_image_that_may_be_for_scoring_is_left_out(root, contents_of, table, omitted, reason):
+def test_an_omitted_image_that_may_be_for_scoring_is_left_out(root, contents_of, left_out, table, omitted, reason):
     put(root, omitted, *(line.partition(",")[0] for line in table.splitlines()[1:]))
     contents = contents_of(table, TARGET_DOMAINS="far")
-    ((given_reason, left_out),) = contents.unlisted_left_out.items()
-    assert (len(contents.entries), left_out, reason in given_reason) == (2, [omitted], True)
+    ((given_reason, paths),) = left_out.items()
+    assert (len(contents.entries), paths, reason in given_reason) == (2, [omitted], True)
     assert contents_of(table, UNLISTED="unlabeled").entries[2].path == omitted
 
 
 def test_an_omitted_image_has_the_domain_of_its_folder(root, contents_of):
     put(root, "x/0.png", "y/1.png", "y/2.png", "z/3.png")
     table = "path,label,site,split\nx/0.png,cat,north,test\ny/1.png,dog,south,train"
-    assert contents_of(table).entries[2:] == [("y/2.png", "", "south", "train", "")]
+    assert contents_of(table).entries[2:] == [("y/2.png", "", "south", "train", "", ())]
     assert [entry.domain for entry in contents_of(table, UNLISTED="unlabeled").entries[2:]] == ["south", "unlisted"]
 
 
@@ -447,22 +462,22 @@ def test_an_omitted_image_has_the_domain_of_its_folder(root, contents_of):
 def test_an_image_that_another_table_lists_is_left_out(root, contents_of, name, text, used):
     put(root, "x/0.png", "x/1.png", "x/2.png", "x/3.png", name)
     (root / name).write_text(text)
-    assert contents_of(LISTED).unlisted_used == used
-    assert contents_of(LISTED, MORE_LABELS=[name]).unlisted_used == ["x/2.png", "x/3.png"]
+    assert omitted_and_used(contents_of(LISTED)) == used
+    assert omitted_and_used(contents_of(LISTED, MORE_LABELS=[name])) == ["x/2.png", "x/3.png"]
 
 
 @pytest.mark.parametrize(
     "spelling", ["././x/1.png", "X/1.PNG", "{root}/x/1.png", "../root/x/1.png", "x//1.png", "link/1.png", "alias.png"]
 )
-def test_a_listed_image_does_not_come_back_under_another_spelling(root, contents_of, spelling):
+def test_a_listed_image_does_not_come_back_under_another_spelling(root, contents_of, left_out, spelling):
     put(root, "y/0.png", "x/1.png", "x/2.png")
     (root / "link").symlink_to("x")
     (root / "alias.png").symlink_to("x/1.png")
     if spelling == "X/1.PNG":  # where case counts, no link leads to this spelling
         (root / "alias.png").unlink()
     contents = contents_of(f"path,label,split\ny/0.png,cat,train\n{spelling.format(root=root)},dog,test")
-    assert contents.unlisted_used == []
-    assert contents.unlisted_left_out == {"their folder holds test or validation rows": ["link/2.png"]}
+    assert omitted_and_used(contents) == []
+    assert left_out == {"their folder holds test or validation rows": ["link/2.png"]}
 
 
 def test_a_table_with_columns_of_its_own(tmp_path):
@@ -470,6 +485,6 @@ def test_a_table_with_columns_of_its_own(tmp_path):
     own.write_text('"scan","finding"\n"0.png","cat"\n"1.png",""\n')
     review.write_text("number,path,label,domain,guess,probability\n1,0.png,dog,all,cat,0.5\n")
     assert (is_for_review(own), is_for_review(review)) == (False, True)
-    assert filled_labels(own, ["scan", "finding", "site"]) == [("0.png", "cat")]
-    assert filled_labels(review, ["scan", "finding"]) == [("0.png", "dog")]
+    assert filled_labels(own, ["scan", "finding", "site"]) == [("0.png", "cat", "")]
+    assert filled_labels(review, ["scan", "finding"]) == [("0.png", "dog", "")]
     assert "must name the columns" in refusal(filled_labels, own)

@@ -161,5 +161,6 @@ def test_training_leaves_the_callers_generators_and_logging_as_they_were(tiny_cl
     changes = {"TRAINER.SEMALIGN.PROTOTYPES": "text", "TRAINER.SEMALIGN.TEXT_ENCODER": tiny_clip[0]}
     before = state()
     semalign.train(images, tmp_path / "run", settings=STUDY | changes).predict(images / "d")
-    refusal(semalign.train, images, tmp_path / "other", settings=STUDY | {"DATALOADER.TRAIN_X.BATCH_SIZE": 2})
+    too_small = {"DATALOADER.TRAIN_X.BATCH_SIZE": 2, "DATALOADER.TRAIN_X.SAMPLER": "SeqDomainSampler"}
+    refusal(semalign.train, images, tmp_path / "other", settings=STUDY | too_small)
     assert state() == before

@@ -1,6 +1,7 @@
 """Anyone's registered Dassl dataset, as one of the library's."""
 
 import os
+from collections import defaultdict
 from pathlib import Path
 
 from dassl.data.datasets import DATASET_REGISTRY, Datum
@@ -46,6 +47,7 @@ def _read_registered(ours: Config, theirs: CfgNode) -> Dataset:
         logger.warning(f"{name} is for domain adaptation: its train_u is the target, so it is left out.")
         unlabeled = []
     parts = [foreign.train_x, unlabeled, foreign.val or [], foreign.test or []]
+    _refuse_shifted_labels(name, parts)
     folder = Path(os.path.commonpath([Path(datum.impath).absolute().parent for part in parts for datum in part]))
 
     def items(data: list[Datum], domains: list[str]) -> list[Item]:
@@ -61,3 +63,17 @@ def _read_registered(ours: Config, theirs: CfgNode) -> Dataset:
     return Dataset(
         folder, class_names, found, targets, Split(labeled, unlabeled, "found"), val, items(parts[3], targets)
     )
+
+
+def _refuse_shifted_labels(name: str, parts: list[list[Datum]]) -> None:
+    """Dassl's datasets number the class folders of each domain anew, so a missing folder shifts the later labels."""
+    labels: dict[str, dict[tuple[int, int], set[int]]] = defaultdict(lambda: defaultdict(set))
+    for number, part in enumerate(parts):
+        for datum in part:
+            labels[datum.classname][number, datum.domain].add(datum.label)
+    for class_name, by_place in labels.items():
+        if class_name and not set.intersection(*by_place.values()):
+            raise SemAlignError(
+                f"Dassl's dataset {name} gives the class {class_name!r} other labels in one domain than in another.\n"
+                "Give every domain a folder for each class, if only an empty one."
+            )

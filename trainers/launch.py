@@ -22,6 +22,7 @@ from semalign.errors import SemAlignError, first_line, unknown
 from semalign.models.weights import read_tensors
 
 from .foreign_data import read_any_dataset
+from .foreign_runs import claim, record_of, refuse_trained_target
 from .host import MethodHost
 
 
@@ -91,7 +92,11 @@ def run_dassls_own(
     settings["DATASET.SOURCE_DOMAINS"] = dataset.sources
     if not dataset.split.unlabeled:
         settings["TRAIN.COUNT_ITER"] = "train_x"
-    cfg = frozen(settings)
+    cfg, record = frozen(settings), record_of(settings, options, dataset)
+    if model_dir is not None:
+        refuse_trained_target(Path(model_dir), record, dataset.targets)
+    else:
+        claim(Path(cfg.OUTPUT_DIR), cfg.RESUME, record, only_check=only_build)
     set_random_seed(cfg.SEED)
     setup_logger(cfg.OUTPUT_DIR)
     print("Engine: dassl")

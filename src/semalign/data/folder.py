@@ -1,6 +1,7 @@
 """SSDGFolder: the reader of the user's own images, with their classes, sources and targets."""
 
 import logging
+from dataclasses import replace
 
 from semalign.config.option import AUTO
 from semalign.data.contents import Contents, read_contents
@@ -45,7 +46,8 @@ def read_folder(request: DataRequest) -> Undivided:
 
 def identities_of(contents: Contents, request: DataRequest) -> Identities:
     groups = {entry.path: entry.group for entry in contents.entries if entry.group}
-    return identify(contents.root, contents.digests, groups, request)
+    possible = {entry.path: entry.possible_groups for entry in contents.entries if entry.possible_groups}
+    return replace(identify(contents.root, contents.digests, groups, request), possible_groups=possible)
 
 
 def cells_of(request: DataRequest) -> int:

@@ -8,14 +8,17 @@ import base64
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from semalign import limits
+from semalign.data.answer_tables import MARK_COLUMN, MARKED_DIGITS, FilledRow, division_in, filled_labels, marked_digest
+from semalign.data.columns import NO_COLUMN
 from semalign.data.contents import Contents, read_contents
 from semalign.data.duplicates import match
 from semalign.data.identities import Identities, signatures_by_digest
-from semalign.data.label_table import as_on_disk, filled_labels
+from semalign.data.label_table import as_on_disk
 from semalign.data.names import Entry, says_unlabeled
 from semalign.data.request import DataRequest
 from semalign.errors import SemAlignError, some, unknown
@@ -155,17 +158,19 @@ class Relabeling:
         """A blank cell says nothing, and `unlabeled` takes a label away."""
         rows, root = filled_labels(table, self._request.columns), self._contents.root
         labels: dict[str, tuple[str, str]] = {}  # a path and its label, by image
-        for written, label in rows:
+        paths: dict[str, str] = {}  # by the path as it is written
+        for row in rows:
+            written, label, _ = row
             if read_before and read_before.get(written) == label:
                 continue
-            path = as_on_disk(root, written if written in self._paths else _unmarked(written))
-            if path not in self._paths or not self._contents.digests[path]:
-                raise SemAlignError(f"{table} labels {written!r}, which is no image of {root}. Delete that row.")
+            path = paths[written] = self._path_of(row, table)
             name = self._class_named(label, str(table))
             first, first_name = labels.setdefault(self._identities.image(path), (path, name))
             if first_name != name:
                 copy = "" if first == path else f" and its copy {first!r}"
                 raise SemAlignError(f"{table} gives {written!r}{copy} two labels. An image takes one: keep one row.")
+        if paths and not self._request.divides_by_bytes:  # such a run was begun by a release that took any table
+            self._refuse_division(table, paths)
         if not rows and read_before is None:
             logger.warning(f"{table} has no label filled in. Was it saved under another name?")
         digests = {path: self._contents.digests[path] for path, _ in labels.values()}
@@ -173,7 +178,44 @@ class Relabeling:
         for image, (path, name) in labels.items():
             signature = base64.b64encode(signatures.get(digests[path], b"")).decode()
             self._of_images[image] = GivenLabel(path, digests[path], name, self._own_labels(image), signature)
-        self._tables[str(table)] = dict(rows)
+        self._tables[str(table)] = {row.path: row.label for row in rows}
+
+    def _path_of(self, row: FilledRow, table: Path) -> str:
+        """An answer to `suggest` or `audit` goes to the image that was shown, whatever that is called now."""
+        root, digests = self._contents.root, self._contents.digests
+        path = as_on_disk(root, row.path if row.path in self._paths else _unmarked(row.path))
+        shown = marked_digest(row, row.path) or marked_digest(row, _unmarked(row.path))
+        if shown and not digests.get(path, "").startswith(shown):
+            if shown in self._paths_by_digest:
+                return self._paths_by_digest[shown]
+            if digests.get(path):
+                raise SemAlignError(
+                    f"{path} has changed since {table} was written, so its label may be meant for another picture.\n"
+                    f"Delete that row; or, if the label still holds, empty the row's cell under '{MARK_COLUMN}'."
+                )
+        if path not in self._paths or not digests[path]:
+            raise SemAlignError(f"{table} labels {row.path!r}, which is no image of {root}. Delete that row.")
+        return path
+
+    @cached_property
+    def _paths_by_digest(self) -> dict[str, str]:
+        return {self._contents.digests[path][:MARKED_DIGITS]: path for path in sorted(self._paths)}
+
+    def _refuse_division(self, table: Path, paths: Mapping[str, str]) -> None:
+        """Only labels are taken from the table, so any split or groups in it must be the dataset's already."""
+        reserved, grouped = division_in(table, self._request.columns)
+        if self._request.group.casefold() == NO_COLUMN:
+            grouped = set()
+        entries = {entry.path: entry for entry in self._contents.entries} if reserved or grouped else {}
+        for written in filter(paths.__contains__, sorted(reserved | grouped)):
+            entry = entries[paths[written]]
+            is_scored = entry.part in ("val", "test") or entry.domain in self._request.target_domains
+            if (written in reserved and not is_scored) or (written in grouped and not entry.group):
+                what = "reserves it for scoring" if written in reserved and not is_scored else "puts it in a group"
+                raise SemAlignError(
+                    f"{table} labels {written!r} and {what}, but --labels and DATASET.MORE_LABELS give labels alone.\n"
+                    "Give the table to --table or DATASET.TABLE, which honour that; or delete that column."
+                )
 
     def _own_labels(self, image: str) -> list[str]:
         return sorted({entry.class_name for entry in self._files[image]} - {""})

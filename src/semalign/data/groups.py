@@ -16,6 +16,7 @@ _PREFIX = "(anon|anonymous|anonymized|anonymised|unique|original|source|src|pare
 _ORDINARY_ID = re.compile(r"\w.*\d|\d")  # most cells are, and this test is quicker than those for n/a
 _LEADING_ZEROS = re.compile(r"(?<![\d.])0+(?=\d)")
 _FEW_GROUPS = 3
+_NEVER_A_CLASS = re.compile("patient|participant|donor|mrn")  # unlike a subject, a person or a case
 # Column names without spaces and case. People come first, for their studies and slides may be numbered 1, 2, 3.
 _GROUP_NAMES = [
     re.compile(f"{_PREFIX}(({alone})s?{_ID}?|({only_with_id}){_ID}|id({alone}))")
@@ -33,6 +34,7 @@ class Groups(NamedTuple):
     names: list[str]  # for each row; empty where it has no group
     columns: list[int]  # those that give the groups
     rejected: dict[int, str]  # columns that are named like groups but give none, each with the reason
+    possible: list[tuple[str, ...]]  # for each row, its values in the rejected columns
 
 
 def group_name(text: str) -> str:
@@ -52,15 +54,18 @@ def read_groups(
     Where a table has several group columns, rows that share a value in any of them are one group.
     """
     names, used, rejected = [""] * len(paths), list[int](), dict[int, str]()
+    possible: list[tuple[str, ...]] = [()] * len(paths)
     if setting.casefold() == NO_COLUMN:
-        return Groups(names, used, rejected)
+        return Groups(names, used, rejected, possible)
     is_named = setting not in (AUTO, "")
     for at in _named_columns(table, setting) if is_named else _usual_columns(table, taken):
         cells = table.column(at)
         spellings = {cell: group_name(cell) for cell in set(cells)}
         values = [spellings[cell] for cell in cells]
-        if not is_named and (reason := _why_no_group(values, labels, domains)):
+        if not is_named and (reason := _why_no_group(table.name(at), values, labels, domains)):
             rejected[at] = reason
+            if not used:  # a leading column's values are what a run stores as its groups
+                possible = [(*own, value) if value else own for own, value in zip(possible, values, strict=True)]
             continue
         if used:
             column = table.name(at).casefold()  # so that slide 7 is not taken for patient 7
@@ -73,7 +78,7 @@ def read_groups(
         used.append(at)
     if used and len(set(paths)) < len(paths):  # an image may have a row for each of its lesions
         names = _merge(names, paths)
-    return Groups(names, used, rejected)
+    return Groups(names, used, rejected, possible)
 
 
 def describe_groups(entries: Sequence[Entry], origin: str) -> str:
@@ -109,13 +114,13 @@ def _usual_columns(table: Table, taken: Collection[int]) -> list[int]:
     return [at for rank in found for at in sorted(rank, key=lambda at: (-len(set(table.column(at))), names[at]))]
 
 
-def _why_no_group(values: list[str], labels: list[str], domains: list[str]) -> str:
+def _why_no_group(column: str, values: list[str], labels: list[str], domains: list[str]) -> str:
     distinct = set(values) - {""}
-    if len(distinct) < 2:
+    if len(set(values)) < 2:
         return "has one value" if distinct else "is empty"
     for role, others in ("label", labels), ("domain", domains):
         known = {other for other in set(others) if not is_blank(other)}
-        if len(distinct) > len(known):
+        if not 1 < len(distinct) <= len(known) or (role == "label" and _NEVER_A_CLASS.search(column.casefold())):
             continue
         pairs = {(other, value) for other, value in zip(others, values, strict=True) if value and other in known}
         if len(pairs) == len({other for other, _ in pairs}) and {value for _, value in pairs} == distinct:

@@ -22,6 +22,7 @@ class Identities:
     images: Mapping[str, str] = field(default_factory=dict)
     clusters: Mapping[str, str] = field(default_factory=dict)
     groups: Mapping[str, str] = field(default_factory=dict)
+    possible_groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # as in `Entry`
 
     def image(self, path: str) -> str:
         return self.images.get(path) or path

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from semalign.config.option import AUTO
-from semalign.data.columns import ROLES, Table, find_header, open_table
+from semalign.data.columns import ROLES, Table, open_table
 from semalign.data.groups import Groups, describe_groups, read_groups
 from semalign.data.listing import clean_path
 from semalign.data.names import DECIMAL, ONE_DOMAIN, Entry, Part, clean_name, is_blank, part_named, whole_number
@@ -31,8 +31,8 @@ def read_label_table(
                 f"{table.where(index)} has more cells than the header. Put quotes around text with a comma."
             )
     paths = list(map(clean_path, table.column(columns["path"])))
-    labels = _as_names(table.column(columns["label"]), literal)
-    domains = _as_names(table.column(columns["domain"]), literal) if "domain" in columns else [ONE_DOMAIN] * len(paths)
+    labels = as_names(table.column(columns["label"]), literal)
+    domains = as_names(table.column(columns["domain"]), literal) if "domain" in columns else [ONE_DOMAIN] * len(paths)
 
     no_label = {""} if literal else set(filter(is_blank, set(labels)))
     has_label = [label not in no_label for label in labels]
@@ -46,44 +46,19 @@ def read_label_table(
     groups = read_groups(table, group, {*columns.values(), *splits.columns}, paths, labels, domains)
 
     entries: dict[str, Entry] = {}
-    for index, entry in enumerate(map(Entry, paths, labels, domains, splits.parts, groups.names)):
+    for index, entry in enumerate(map(Entry, paths, labels, domains, splits.parts, groups.names, groups.possible)):
         if not entry.path or not entry.domain:
             missing = "domain" if entry.path else "path"
             raise SemAlignError(f"{table.where(index)} has no {missing}. Fill it in, or delete the row.")
         if _CONTROL_CHARACTER.search("".join(entry[:3])):
             raise SemAlignError(f"{table.where(index)} has a control character, in {entry[:3]}. Remove it.")
-        if entries.setdefault(entry.path, entry) != entry:
+        if entries.setdefault(entry.path, entry)[:-1] != entry[:-1]:  # its possible groups may differ
             raise SemAlignError(
                 f"{table.where(index)} lists {entry.path} again, with another label, domain or split. "
                 "An image takes one: keep one row."
             )
     _report_columns(table, columns, splits, groups, list(entries.values()))
     return list(entries.values())
-
-
-def header_of(path: Path) -> list[str]:
-    """The column names in lower case; empty if the table cannot be read by the usual names."""
-    try:
-        return [cell.strip().casefold() for cell in find_header(path)[0]]
-    except SemAlignError:
-        return []
-
-
-def is_for_review(path: Path) -> bool:
-    """Whether `suggest` or `audit` wrote it. Such a table lists a few images, so it cannot stand for the folders."""
-    return {"number", "guess", "probability"} <= set(header_of(path))
-
-
-def filled_labels(path: Path, column_names: Sequence[str] = ()) -> list[tuple[str, str]]:
-    """The path and the label of each row that has a label. `column_names` serve where the usual names do not."""
-    try:
-        table, columns = open_table(path, roles=ROLES[:2])
-    except SemAlignError:
-        if not column_names:
-            raise
-        table, columns = open_table(path, column_names[:2])
-    paths, labels = map(clean_path, table.column(columns["path"])), _as_names(table.column(columns["label"]), False)
-    return [pair for pair in zip(paths, labels, strict=True) if pair[1]]
 
 
 def as_on_disk(root: Path, path: str) -> str:
@@ -94,7 +69,7 @@ def as_on_disk(root: Path, path: str) -> str:
     return next((spelling for spelling in spellings if (root / spelling).exists()), path)
 
 
-def _as_names(cells: list[str], literal: bool) -> list[str]:
+def as_names(cells: list[str], literal: bool) -> list[str]:
     """A column of whole numbers with a gap in it is saved as 1.0 or 1.0e+00, which is the class 1."""
     names = {cell: clean_name(cell) for cell in set(cells)}
     numbers = {cell: whole_number(name) for cell, name in names.items() if DECIMAL.fullmatch(name)}

@@ -69,6 +69,7 @@ def with_seen(dataset: Dataset, seen: SeenImages, request: DataRequest) -> Datas
         new = {path: digest for path, digest in scored.items() if digest not in digests}
         digests.update(match(signatures_by_digest(dataset.image_dir, new, request), seen.signatures()))
     paths = {path for path, digest in dataset.digests.items() if digest in digests or groups.get(path) in seen.groups}
+    paths |= {path for path, names in dataset.identities.possible_groups.items() if seen.groups.intersection(names)}
     return replace(dataset, seen=dataset.seen | seen, seen_paths=dataset.seen_paths | paths)
 
 

@@ -43,6 +43,7 @@ class Entry(NamedTuple):
     domain: str
     part: Part | None = None  # where the data comes divided
     group: str = ""  # such as a patient, whose images stay on one side of every split; empty: none
+    possible_groups: tuple[str, ...] = ()  # from columns that divide nothing here, but may name a stored run's groups
 
 
 def clean_name(text: str) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from semalign.data.label_table import header_of
+from semalign.data.answer_tables import header_of
 from semalign.data.listing import IMAGE_SUFFIXES, is_clutter, subfolders
 from semalign.data.names import caseless, says_reserved, says_unlabeled
 from semalign.data.table_rows import all_text

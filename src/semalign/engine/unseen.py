@@ -63,7 +63,7 @@ def without_seen(dataset: Dataset, seen: SeenImages, cfg: Config) -> Dataset:
     dataset = leakage.with_seen(dataset, seen, DataRequest.from_config(cfg))
     images = leakage.scorable(dataset, cfg["TEST.SPLIT"])
     if images.not_scored and not images.reported:
-        groups = ", or on others of their groups" if dataset.identities.groups else ""
+        groups = ", or on others of their groups" if seen.groups else ""
         raise SemAlignError(
             f"The model has trained on all {len(images.not_scored):,} images of {name}{groups}, so none of them is "
             "unseen.\nName other images with --root or --target-domains; `semalign predict` labels any."

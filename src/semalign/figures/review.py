@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from semalign import escaping
+from semalign.data.answer_tables import MARK_COLUMN, mark_of
 from semalign.data.dataset import NO_LABEL
 from semalign.data.images import shown_image
 from semalign.errors import SemAlignError
@@ -119,9 +120,10 @@ def _write(
         {"Classes": ", ".join(names), "To answer": f"write the class under “label” in {table.name}", "Then": command}
     )
     table.parent.mkdir(parents=True, exist_ok=True)
-    cells = ([number, *row[: len(columns)]] for number, row in enumerate(rows, start=1))
+    marks = (mark_of(row.path, fit.dataset.digests[row.path]) for row in rows)
+    cells = ([number, *row[: len(columns)], mark] for number, row, mark in zip(itertools.count(1), rows, marks))
     # The mark tells Excel that it is UTF-8.
-    write_text(table, "\N{BYTE ORDER MARK}" + escaping.as_csv(["number", *columns], cells) + "\n")
+    write_text(table, "\N{BYTE ORDER MARK}" + escaping.as_csv(["number", *columns, MARK_COLUMN], cells) + "\n")
     markup.write_html(page, title, headline, [_seal(table), how, *sections])
     logger.info(f"{headline}. See {page}.")
     if rows:

@@ -11,7 +11,7 @@ from semalign.config.layers import check_lists, last_given, refuse_unheeded
 from semalign.config.option import AUTO, Scope, in_scope
 from semalign.config.translation import Translator
 from semalign.config.tree import Settings
-from semalign.data.label_table import is_for_review
+from semalign.data.answer_tables import is_for_review
 from semalign.engine.configure import Layer, resolve
 from semalign.engine.departures import differences
 from semalign.errors import SemAlignError, some
