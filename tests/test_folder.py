@@ -178,5 +178,5 @@ def test_check_finds_unreadable_files_and_copies_in_another_format(own_images, s
     with pytest.raises(SemAlignError, match=r"Unreadable images: 1\."):
         run("check", "--root", own_images, "--target-domains", "d")
     lines = [line.split() for line in said().splitlines()]
-    assert ["a/cat/0.png", "d/cat/copy.bmp"] in lines
+    assert ["a/cat/0.png", "left", "out:", "it", "is", "also", "d/cat/copy.bmp"] in lines
     assert any(line[:2] == ["b/dog/2.png", "empty,"] for line in lines)

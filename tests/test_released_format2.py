@@ -167,7 +167,7 @@ def test_its_models_give_the_same_answers_and_opening_them_changes_no_file(name,
 
 
 def test_its_model_is_not_scored_on_a_resized_training_image():
-    save_copy(Path("plain/a/cat/0.png"), Path("new/cat/old"), "smaller"), save(scene(1, 7), Path("new/dog/0.png"))
+    save_copy(Path("plain/a/cat/1.png"), Path("new/cat/old"), "smaller"), save(scene(1, 7), Path("new/dog/0.png"))
     assert scores("finished/corrected", "new")["total"] == 1
 
 
