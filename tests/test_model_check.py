@@ -184,6 +184,92 @@ class OwnClassifierWithTeacher(OwnClassifier):
         return self.teacher
 
 
+class OwnClassifierWithPenalty(OwnClassifier):
+    def step(self, batch):
+        penalty = 1e-4 * sum(each.square().sum() for each in self.parameters())
+        return Step(super().step(batch).losses | {"penalty": penalty})
+
+
+class LateAdapter(InStep):
+    def step(self, batch):
+        return super().step(batch) if batch.step else FixMatch.step(self, batch)
+
+
+class Supervised(Base):
+    def change(self, network):
+        self.after = nn.Linear(self.num_classes, self.num_classes)
+        self.register_buffer("rotation", torch.eye(self.backbone.width).roll(1, 0))
+        self.register_buffer("confusion", torch.eye(self.num_classes) + 0.1)
+
+    def step(self, batch):
+        logits = self.logits(self.features(batch.labeled(batch.weak)))
+        return Step({"supervised": F.cross_entropy(logits.flatten(0, 1), batch.labels.flatten())})
+
+
+class AfterHead(Supervised):
+    def logits(self, features):
+        return self.after(self.head(features))
+
+
+class FixedAfterHead(Supervised):
+    def step(self, batch):
+        return Step(self.settled(super().step(batch).losses) | {"penalty": self.head.weight.square().sum()})
+
+    def logits(self, features):
+        return self.head(features) @ self.confusion
+
+
+class Projected(Supervised):
+    def logits(self, features):
+        return self.sampled_logits(features @ self.rotation)
+
+
+class ProjectedInSampledLogits(Base):
+    change = Supervised.change
+
+    def sampled_logits(self, features):
+        return self.head(F.linear(features, self.rotation))
+
+
+class TrainingOnlyAdapter(Base):
+    def features(self, view):
+        features = super().features(view)
+        return self.adapter(features) if self.training else features
+
+
+class TrainingOnlyAdapterOnFrozen(TrainingOnlyAdapter):
+    def change(self, network):
+        self.backbone.train_only_last(0)
+
+
+class LabelNoise(Supervised):
+    def logits(self, features):
+        return (self.head(features).softmax(-1) @ self.confusion).log()
+
+
+class MixedImages(Supervised):
+    def logits(self, features):
+        images = features.shape[1]
+        return self.head((torch.eye(images) + 0.1 * torch.rand(images, images)) @ features)
+
+
+class CorrelatedNoise(Supervised):
+    def logits(self, features):
+        return self.head(features + torch.randn_like(features) @ self.rotation)
+
+
+class LearnedTemperature(Supervised):
+    def logits(self, features):
+        return self.head(features) * self.after.bias[0].exp()
+
+
+class SecondClassifier(OwnClassifierWithPenalty):
+    def step(self, batch):
+        logits = F.linear(self.features(batch.labeled(batch.weak)), self.head.weight, self.head.bias)
+        own = self.settled({"head": F.cross_entropy(logits.flatten(0, 1), batch.labels.flatten())})
+        return Step(super().step(batch).losses | own)
+
+
 class LateHook(Base):
     def after_step(self, batch):
         if batch.step == 1:
@@ -204,6 +290,10 @@ class LearnedAugmentation(Base):
     def features(self, view):
         features = super().features(view)
         return features + self.adapter(features) if self.training else features
+
+
+class LearnedAugmentationOnFrozen(LearnedAugmentation):
+    change = TrainingOnlyAdapterOnFrozen.change
 
 
 class LearnedNoise(Base):
@@ -336,6 +426,24 @@ def test_no_checkpoint_of_a_differing_model_is_written(images, trainer, tmp_path
     assert not list(tmp_path.rglob("*.pt"))
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("AfterHead", "logits pass through after.weight"),
+        ("FixedAfterHead", "logits pass through confusion"),
+        ("Projected", "features that pass through rotation"),
+        ("ProjectedInSampledLogits", "features that pass through rotation"),
+        ("TrainingOnlyAdapter", "features that pass through adapter.weight"),
+        ("TrainingOnlyAdapterOnFrozen", "features that pass through adapter.weight"),
+        ("LateAdapter", "features that pass through adapter.weight"),
+        ("OwnClassifierWithPenalty", "trains classifier.weight but never `self.head`"),
+    ],
+)
+def test_a_step_needs_a_direct_way_through_the_head(images, trainer, tmp_path, name, cause):
+    assert cause in refusal(train, images, tmp_path, trainer(name) | {"OPTIM.MAX_EPOCH": 1})
+    assert not list(tmp_path.rglob("*.pt"))
+
+
 @pytest.mark.parametrize("name", ["Mlp", "ZeroAdapterInHead", "InstanceNorm", "LoraHook"])
 def test_two_classes_are_enough_to_show_a_difference(trainer, tmp_path, name):
     images = make_folder(tmp_path / "images", classes=("cat", "dog"))
@@ -348,6 +456,8 @@ def test_two_classes_are_enough_to_show_a_difference(trainer, tmp_path, name):
     [
         *("MixStyle", "Dropout", "LearnedAugmentation", "LearnedNoise", "LogitAdjustment", "SecondBranch"),
         *("Temperature", "Declared", "LikeDGWM", "OnDGWM", "Merged", "TestsOwnClassifier"),
+        *("LabelNoise", "MixedImages", "CorrelatedNoise", "LearnedTemperature", "SecondClassifier"),
+        "LearnedAugmentationOnFrozen",
     ],
 )
 def test_a_method_that_is_right_trains(images, trainer, tmp_path, name, said):
@@ -370,7 +480,7 @@ def test_the_check_changes_no_weight(images, trainer, tmp_path, changes):
     changes = (trainer(changes) if isinstance(changes, str) else changes) | {"OPTIM.MAX_EPOCH": 1}
     train(images, tmp_path / "checked", changes | {"TRAIN.CHECKPOINT_SECONDS": 1e-9})
     with mock.patch("semalign.engine.training.ModelCheck", autospec=ModelCheck) as unchecked:
-        unchecked.return_value.watching.side_effect = iter
+        unchecked.return_value.watching.side_effect = lambda steps, last: steps
         train(images, tmp_path / "unchecked", changes)
     assert same_weights(tmp_path / "checked", tmp_path / "unchecked")
 

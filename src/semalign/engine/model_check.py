@@ -5,10 +5,8 @@ replace a layer, or put an adapter before the head. So the stored model is compa
 which they differ is refused. The checks leave the method and the global random generators as they were.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
-from unittest import mock
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 from semalign.data.dataset import Item
 from semalign.data.store import ImageStore
 from semalign.engine.runtime import callers_state_kept
+from semalign.engine.step_watch import HEAD_CALLS, StepWatch, adapter_refusal, observing, parameters_behind, trainable
 from semalign.errors import SemAlignError, some
 from semalign.log import logger
 from semalign.methods import Backbone, Method, Teacher
@@ -26,7 +25,6 @@ from semalign.models.heads import Head, LinearHead, StochasticHead
 
 _IMAGES_PER_GROUP = 2
 _TOLERANCE = 5e-3  # of the largest value; it leaves room for a GPU that rounds products to TF32
-_HEAD_CALLS = ("forward", "sample", "sample_groups")
 
 
 def check_method(method: Method) -> None:
@@ -52,6 +50,7 @@ class ModelCheck:
         self._initial: dict[str, Tensor] = {}  # the parameters of the head and of other classifiers, before training
         self._tests_own_layers = True  # False if `tested_model` builds another model, as by merging an adapter
         self._features_was_compared = False
+        self._classified_without_head: set[bool] = set()  # what the watched steps have shown
         self._has_warned = False
 
     def before_training(self) -> None:
@@ -68,7 +67,7 @@ class ModelCheck:
                 self._compare_models(tested)
         self._initial = {
             name: parameter.detach().clone()
-            for name, parameter in _trainable(method, outside=[method.backbone]).items()
+            for name, parameter in trainable(method, outside=[method.backbone]).items()
             if name.startswith("head.") or (parameter.ndim > 1 and method.num_classes in parameter.shape)
         }
 
@@ -78,37 +77,22 @@ class ModelCheck:
             self._compare_models(tested)
             self._refuse_untrained_head(tested.head)
 
-    def watching(self, steps: Iterator[int]) -> Iterator[int]:
-        """Yield the loop's steps, and refuse after the first if its head saw features only through an adapter.
+    def watching(self, steps: Iterator[int], last: int) -> Iterator[int]:
+        """Yield the numbers of an epoch's steps. The first that is taken, and number `last`, are watched."""
+        done = self._watched(steps)
+        while done is not None:
+            yield done
+            done = self._watched(steps) if done + 1 == last else next(steps, None)
 
-        It observes a real step, because an extra trial step could change the method's state.
-        """
-        method = self._method
-        extra = _trainable(method, outside=[method.backbone, method.head])
-        if extra and self._tests_own_layers and not _is_training_only(method.head):
-            sources: set[object] = set()  # the autograd nodes of features that have been compared already
-            adapters: list[list[str]] = []  # for each call of the head, the extra parameters behind its input
-
-            def note_source(_: Any, features: Any) -> None:
-                sources.add(getattr(features, "grad_fn", None))
-
-            def note_head_call(features: Any, logits: Any) -> None:
-                if isinstance(features, Tensor) and getattr(logits, "requires_grad", False):
-                    adapters.append(_parameters_behind(features, extra, stop_at=sources))
-
-            with (
-                _observing(method.backbone, ["forward"], note_source),
-                _observing(method, ["features"] if self._features_was_compared else [], note_source),
-                _observing(method, ["sampled_logits"], note_head_call),
-                _observing(method.head, _HEAD_CALLS, note_head_call),
-            ):
-                first = next(steps, None)
-            sources.clear()
-            if adapters and all(adapters):
-                raise _adapter_refusal("step", adapters[0])
-            if first is not None:
-                yield first
-        yield from steps
+    def _watched(self, steps: Iterator[int]) -> int | None:
+        if not self._tests_own_layers or _is_training_only(self._method.head):
+            return next(steps, None)
+        watch = StepWatch(self._method, trusts_features=self._features_was_compared)
+        with watch.watching():
+            done = next(steps, None)
+        if done is not None:
+            self._classified_without_head.add(watch.classified_without_head)
+        return done
 
     def _compare_models(self, tested: Model) -> None:
         """A teacher is only right if its student is too: the student may have a hook that the teacher lacks."""
@@ -184,18 +168,18 @@ class ModelCheck:
         second: list[Tensor] = []
 
         def record(inputs: list[Tensor]) -> None:
-            with _observing(method.head, _HEAD_CALLS, lambda given, _: inputs.append(given)), torch.enable_grad():
+            with observing(method.head, HEAD_CALLS, lambda given, _: inputs.append(given)), torch.enable_grad():
                 method.sampled_logits(features.detach())
 
         with suppress(Exception):  # it may read what only a step sets
             record(first)
             record(second)
-        extra = _trainable(method, outside=[method.backbone])
+        extra = trainable(method, outside=[method.backbone])
         extra = {name: each for name, each in extra.items() if name not in ("head.weight", "head.bias")}
         for given, again in zip(first, second, strict=False):
             is_repeatable = isinstance(given, Tensor) and not _differ(given, again)
-            if is_repeatable and (adapter := _parameters_behind(given, extra)):
-                raise _adapter_refusal("sampled_logits", adapter)
+            if is_repeatable and (adapter := parameters_behind([given.grad_fn], extra)):
+                raise adapter_refusal("sampled_logits", adapter)
 
     def _refuse_untrained_head(self, tested_head: Head) -> None:
         if not self._tests_own_layers:
@@ -205,9 +189,11 @@ class ModelCheck:
         head = {name for name in self._initial if name.startswith("head.")}
         # A teacher may average another classifier than `self.head`. It then differs from `self.head`.
         is_tested = not _differ(tested_head.readout().weight, self._method.head.readout().weight)
-        if head and moved and head.isdisjoint(moved) and is_tested:
+        is_untrained = head.isdisjoint(moved) or self._classified_without_head == {True}  # a penalty moves it too
+        others = [name for name in moved if name not in head]
+        if head and others and is_untrained and is_tested:
             raise SemAlignError(
-                f"The method trains {some(moved, 2)} but never `self.head`, which is the classifier that is stored.\n"
+                f"The method trains {some(others, 2)} but never `self.head`, which is the classifier that is stored.\n"
                 "Return your classifier from `build_head` and use it as `self.head`, in a new --output-dir."
             )
 
@@ -250,14 +236,6 @@ def _stored_copy(model: Model, class_names: Sequence[str]) -> Classifier:
             f"but a checkpoint restores the unmodified {model.backbone.spec.name}.\n"
             "Leave its layers as they are; add training-only ones, such as MixStyle, with a forward hook."
         ) from None
-
-
-def _adapter_refusal(place: str, parameters: list[str]) -> SemAlignError:
-    return SemAlignError(
-        f"In `{place}`, the head is trained on features that pass through {some(parameters, 2)}, "
-        "but a checkpoint holds only the backbone and the head.\n"
-        "Train the head on the backbone's own features" + (", in a new --output-dir." if place == "step" else ".")
-    )
 
 
 def _is_training_only(head: Head) -> bool:
@@ -306,47 +284,6 @@ def _gives_one_answer_per_image(head: Head, features: Tensor) -> bool:
         return False
     except Exception as error:
         return not (isinstance(error, TypeError) and "required" in str(error))
-
-
-def _trainable(method: Method, outside: Sequence[nn.Module]) -> dict[str, nn.Parameter]:
-    inside = {parameter for module in outside for parameter in module.parameters()}
-    return {name: each for name, each in method.named_parameters() if each.requires_grad and each not in inside}
-
-
-def _parameters_behind(values: Tensor, among: dict[str, nn.Parameter], stop_at: Collection[object] = ()) -> list[str]:
-    """The names of the parameters that the values were computed from, found in the autograd graph."""
-    nodes: list[Any] = [values.grad_fn]
-    seen: set[object] = {None, *stop_at}
-    leaves = set()
-    while nodes:
-        if (node := nodes.pop()) not in seen:
-            seen.add(node)
-            leaves.add(getattr(node, "variable", None))
-            nodes += [earlier for earlier, _ in node.next_functions]
-    return [name for name, parameter in among.items() if parameter in leaves]
-
-
-@contextmanager
-def _observing(owner: object, names: Sequence[str], report: Callable[[Any, Any], object]) -> Iterator[None]:
-    """Report the first argument and the result of each call of these methods of the owner.
-
-    The class is patched. A hook would change how the backbone runs, and a copy of the owner would keep it.
-    """
-
-    def observed(original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(self: object, *arguments: Any, **options: Any) -> Any:
-            result = original(self, *arguments, **options)
-            if self is owner and arguments:
-                report(arguments[0], result)
-            return result
-
-        return call
-
-    with ExitStack() as patches:
-        for name in names:
-            if original := getattr(type(owner), name, None):
-                patches.enter_context(mock.patch.object(type(owner), name, observed(original)))
-        yield
 
 
 @contextmanager

@@ -166,7 +166,7 @@ class Training:
         steps, seconds = len(self.loop.timeline.steps_of(epoch)), self.cfg.TRAIN.CHECKPOINT_SECONDS or math.inf
         saved_at = time.monotonic()
         with stops_held_back(enabled=may_pause) as stops:
-            for done in self.model_check.watching(self.loop.rest_of_epoch()):
+            for done in self.model_check.watching(self.loop.rest_of_epoch(), last=steps):
                 self._progress.advance()
                 is_reported = done % self.cfg.TRAIN.PRINT_FREQ == 0 or done == steps
                 is_saved = may_pause and done < steps and (stops or time.monotonic() - saved_at >= seconds)
