@@ -81,6 +81,7 @@ _INPUT = {
         "what scoring and prediction see: the centre, or all as training does",
         choices=("crop", "whole"),
         scope=_EVERY_COMMAND,
+        role=Role.ROW,
     ),
     "VALUE_RANGE": Option(
         (),
@@ -88,6 +89,7 @@ _INPUT = {
         item=float,
         follows_data=True,
         scope=_DECODING,
+        role=Role.ROW,
         refit_may_change=True,
     ),
     "PIXEL_MEAN": Option(
@@ -124,7 +126,7 @@ _FOLDER = {
 _READER = {
     **with_fields(_TASK, role=Role.STATED),
     # Where images lie and how a folder is read are no part of a run's identity: the images and labels are.
-    **with_fields(_FOLDER, for_folders=True, changes_result=False),
+    **with_fields(_FOLDER, for_folders=True, changes_result=False, role=Role.TASK),
     "ROOT": Option("", "`--root`", changes_result=False),
     "SPLIT_DIR": Option("", "where split files are, if not in the dataset's folder", changes_result=False),
     "CACHE": Option(
@@ -173,7 +175,7 @@ _DATALOADER = {
         follows_data=True,
     ),
     "TRAIN_X.BALANCED": Option(False, "draw the classes equally, and give rare ones a wider margin", follows_data=True),
-    "TRAIN_X.EVERY_LABEL": Option(False, "train on the labels that the split hides too, as a reference"),
+    "TRAIN_X.EVERY_LABEL": Option(False, "train on the labels that the split hides too, as a reference", role=Role.ROW),
     "TRAIN_U.SAME_AS_X": Option(True, "as many unlabeled images as labeled ones", role=Role.BUDGET),
     "TRAIN_U.BATCH_SIZE": Option(
         48,

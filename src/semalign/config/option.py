@@ -33,6 +33,7 @@ class Role(Enum):
     """What a report does with runs that differ in a key."""
 
     METHOD = auto()  # The key marks a row, and `--select` may choose its value.
+    ROW = auto()  # The key marks a row, and `--select` never chooses it, as it changes the images or the labels.
     BUDGET = auto()  # A column shares the value. `--select` may choose it, if every method had the same choices.
     TASK = auto()  # A column shares the value, and `--select` never chooses it.
     AXIS = auto()  # Each value gets a column of its own.

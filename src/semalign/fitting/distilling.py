@@ -1,5 +1,6 @@
 """Handing a fitted model's probabilities to a small network, which the ordinary engine then trains."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from semalign.engine.backbones import backbone_of
 from semalign.engine.configure import run_config
 from semalign.engine.training import check_settings
 from semalign.files import atomic_file
+from semalign.runs.result import Result
 from semalign.runs.run import STUDENT, Run
 
 _OF_BOTH = in_scope(SHARED_OPTIONS, Scope.DATA)
@@ -51,10 +53,11 @@ class Student:
         data = {key: teacher[key] for key in _OF_BOTH}
         return run_config(data, self._own, defaults=_BATCHES)
 
-    def hand_over(self, dataset: Dataset, logits: Tensor) -> None:
+    def hand_over(self, dataset: Dataset, logits: Tensor, teacher: Result) -> None:
         """Write the probabilities of each training image. A student that has begun keeps those that it has."""
         if Run(self.folder).is_begun and self._probabilities.exists():
             return
         digests = [dataset.digests[item.path] for item in dataset.train]
+        rows, description = logits.softmax(1).cpu().numpy(), json.dumps(teacher.as_teacher())
         with atomic_file(self._probabilities) as output:
-            np.savez(output, classes=dataset.class_names, digests=digests, rows=logits.softmax(1).cpu().numpy())
+            np.savez(output, classes=dataset.class_names, digests=digests, rows=rows, teacher=description)

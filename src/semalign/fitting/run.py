@@ -72,7 +72,8 @@ def fit(
         tell_verdict(result.extras)
         log.flush_to(run.log)
         if student:
-            student.hand_over(fitted.dataset, fitted.classifier.logits_of(fitted.sources.features.to(fitted.device)))
+            logits = fitted.classifier.logits_of(fitted.sources.features.to(fitted.device))
+            student.hand_over(fitted.dataset, logits, result)
             builtin.train(student.config(cfg.with_values({_LABELS: run.settings[_LABELS]})))
     return fitted
 

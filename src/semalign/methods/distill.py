@@ -1,6 +1,8 @@
 """A small network learns a fitted model's probabilities (Hinton et al., 2015), on weak and strong views."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ class Distill(Method):
         try:
             with np.load(Path(self.settings.PROBABILITIES).expanduser()) as stored:
                 classes, rows = list(stored["classes"]), dict(zip(stored["digests"], stored["rows"], strict=True))
+                self._teacher = json.loads(str(stored["teacher"])) if "teacher" in stored else None
         except (OSError, ValueError, KeyError, TypeError):
             raise SemAlignError(
                 "Distill needs a teacher's PROBABILITIES. Start it by `semalign fit --distill`."
@@ -31,6 +34,9 @@ class Distill(Method):
         if classes != self.class_names or rows.keys() != set(size.digests):
             raise SemAlignError(f"{self.settings.PROBABILITIES} is for other images or classes than this run's.")
         self.targets = nn.Buffer(torch.from_numpy(np.stack([rows[each] for each in size.digests])), persistent=False)
+
+    def result_entries(self) -> dict[str, Any]:
+        return {"teacher": self._teacher} if self._teacher else {}
 
     def step(self, batch: Batch) -> Step:
         targets = self.targets[batch.indices].flatten(0, 1)

@@ -1,11 +1,14 @@
 """result.json: the figures of a finished run, of `train` or of `fit`, and all that traces them to their inputs."""
 
 import platform
+from collections import defaultdict
 from dataclasses import MISSING, dataclass, field, fields
 from importlib.metadata import version
 from typing import Any, TypedDict
 
 from semalign.config.config import Config
+from semalign.config.keys import SHARED_OPTIONS
+from semalign.config.option import Scope, in_scope
 from semalign.config.tree import Settings
 from semalign.data.benchmarks import USUAL_LABELS
 from semalign.data.dataset import Dataset
@@ -21,6 +24,11 @@ class SplitSummary(TypedDict):
     origin: str
     labeled: int
     unlabeled: int
+
+
+class GroupSummary(TypedDict):
+    count: int
+    sha256: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +50,7 @@ class Result:
     split_seed: int | None = None
     split: SplitSummary
     folder: dict[str, str] | None = None
+    groups: GroupSummary | None = None
 
     accuracy: float | None
     balanced_accuracy: float | None = None
@@ -84,6 +93,12 @@ class Result:
         names = {each.name for each in fields(cls)} - {"extras"}
         extras = {key: value for key, value in content.items() if key not in {*names, "format"}}
         return cls(**{key: value for key, value in content.items() if key in names}, extras=extras)
+
+    def as_teacher(self) -> dict[str, Any]:
+        """What a student's result says of this fit. It is the same for every target and seed."""
+        of_both = in_scope(SHARED_OPTIONS, Scope.DATA)  # the student's own departures have these
+        departures = {key: value for key, value in self.departures.items() if key not in of_both}
+        return {"backbone": self.backbone, "weights": self.weights, "departures": departures}
 
     def as_json(self) -> dict[str, Any]:
         content: dict[str, Any] = {"format": FORMATS["result"]}
@@ -131,6 +146,7 @@ def describe_images(cfg: Config, dataset: Dataset, far_outside: list[str]) -> di
     is_named = dataset.content and cfg.first_format > 1
     return {
         "folder": {"name": dataset.image_dir.resolve().name, "sha256": dataset.content} if is_named else None,
+        "groups": _groups_of(dataset) if dataset.content and cfg.first_format > 2 else None,
         "measure": images.measure,
         "evaluated_on": images.name,
         "overlap_unknown": images.overlap_unknown,
@@ -146,3 +162,11 @@ def describe_images(cfg: Config, dataset: Dataset, far_outside: list[str]) -> di
             "not_scored": len(images.not_scored),
         },
     }
+
+
+def _groups_of(dataset: Dataset) -> GroupSummary:
+    """Which images belong together, whatever the groups are called and whichever setting or column gave them."""
+    members = defaultdict(list)
+    for path, group in dataset.identities.groups.items():
+        members[group].append(dataset.digests[path])
+    return GroupSummary(count=len(members), sha256=digest_of(sorted(map(sorted, members.values()))))

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from semalign import limits
-from semalign.config.keys import FIT
-from semalign.config.option import typed
+from semalign.config.keys import FIT, role_of
+from semalign.config.option import Role, typed
 from semalign.config.tree import Settings
 from semalign.engine.configure import translator_for
 from semalign.errors import SemAlignError, unknown
@@ -184,9 +184,8 @@ def _keep(kind: str, entries: Sequence[T], wanted: Sequence[Any] | None, name_of
 
 def _in_words(point: Settings) -> str:
     """What a selection may choose, and so without the keys of the data."""
-    return ", ".join(
-        f"{short_key(key)} {typed(value)}" for key, value in point.items() if not key.startswith("DATASET.")
-    )
+    keys = [key for key in point if not key.startswith("DATASET.") and role_of(key) is not Role.ROW]
+    return ", ".join(f"{short_key(key)} {typed(point[key])}" for key in keys)
 
 
 def _as_folder_name(text: str) -> str:

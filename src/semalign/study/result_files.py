@@ -2,22 +2,23 @@
 
 import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from semalign.config.keys import FIT
 from semalign.config.tree import Settings
 from semalign.errors import SemAlignError
 from semalign.log import logger
 from semalign.runs.result import Result
-from semalign.runs.run import RESULT, Run
+from semalign.runs.run import RESULT, STUDENT, Run
 
 ALL_LABELS = -1
 TARGET, HELD_OUT, TEST_PART = "Target accuracy", "Held-out source accuracy", "Test accuracy"
 _MEASURES = {"target": TARGET, "held_out": HELD_OUT, "test": TEST_PART}
 PAPERS = "as in the paper"
+_DISTILL = "Distill"
 # Rows that show what a table's methods lie between. Each is ERM, with a label and a setting.
 _EVERY_LABEL = "DATALOADER.TRAIN_X.EVERY_LABEL"
 REFERENCES: dict[str, tuple[str, Settings]] = {
@@ -39,8 +40,10 @@ class ReportedRun:
 
     path: Path
     label: str
+    trainer: str
     dataset: str
     folder: Folder
+    classes: tuple[str, ...]
     num_labeled: int
     labels_per_class: float
     added_labels: int  # that joined a drawn split, so that its classes no longer have equally many
@@ -61,7 +64,8 @@ class ReportedRun:
     files: dict[str, str]  # the digests of a user's code, and of weights that no setting shows
     predicts_only: str | None
     epoch_seconds: float
-    origin: str  # of a model that rests on a large pretrained one, and so has a column of its own
+    origin: str  # what gives it a column of its own: a large pretrained model behind it, and inputs that differ
+    inputs: dict[str, str]  # its groups and its teacher, in words, where the result tells them
     device: str
 
     @property
@@ -77,14 +81,16 @@ class ReportedRun:
         return _EVERY_LABEL in self.settings or any(self.label == label for label, _ in REFERENCES.values())
 
     @classmethod
-    def of(cls, path: Path, result: Result) -> "ReportedRun":
+    def of(cls, path: Path, result: Result, teacher: Mapping[str, Any] | None) -> "ReportedRun":
         assert result.accuracy is not None
         split, scored_on = result.split, result.scored_on or {}
         return cls(
             path=path,
             label=str(result.label),
+            trainer=str(result.trainer),
             dataset=str(result.dataset),
             folder=Folder(result.folder["sha256"], result.folder["name"]) if result.folder else Folder(),
+            classes=tuple(result.classes),
             num_labeled=ALL_LABELS if result.all_labels else int(result.num_labeled),
             labels_per_class=result.num_labeled / len(result.sources) / len(result.classes),
             added_labels=result.added_labels,
@@ -105,7 +111,8 @@ class ReportedRun:
             files=dict(result.method_files or {}),
             predicts_only=result.predicts_only,
             epoch_seconds=result.seconds or statistics.median(epoch["seconds"] for epoch in result.history),
-            origin={FIT: f"frozen {result.backbone}", "Distill": "distilled"}.get(result.trainer, ""),
+            origin={FIT: f"frozen {result.backbone}", _DISTILL: "distilled"}.get(result.trainer, ""),
+            inputs=_inputs_of(result, teacher),
             device=str(result.device),
         )
 
@@ -121,9 +128,31 @@ def read_results(folders: Sequence[Path]) -> Iterable[ReportedRun]:
             if run.result is None or run.result.accuracy is None:
                 logger.warning(f"{path} was evaluated on nothing, and is left out.")
             else:
-                yield ReportedRun.of(path, run.result)
+                yield ReportedRun.of(path, run.result, _teacher_of(run.path, run.result))
         except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
             raise SemAlignError(f"{path} is damaged ({error!r}). Delete it, and run its command again.") from None
+
+
+def _teacher_of(folder: Path, result: Result) -> Mapping[str, Any] | None:
+    """A student whose result does not name its teacher lies in that fit's folder, unless it has been moved."""
+    if result.trainer != _DISTILL:
+        return None
+    if "teacher" in result.extras:
+        return result.extras["teacher"]
+    folder = folder.resolve()
+    around = Run(folder.parent).result if folder.name == STUDENT[0] else None
+    return around.as_teacher() if around and around.trainer == FIT else None
+
+
+def _inputs_of(result: Result, teacher: Mapping[str, Any] | None) -> dict[str, str]:
+    inputs = {}
+    if teacher:
+        model = f"random {teacher['backbone']}" if teacher["weights"] == "random" else teacher["weights"]
+        settings = [f"{short_key(key)} {value}" for key, value in sorted(_in_words(teacher["departures"]).items())]
+        inputs["teacher"] = f"{model} with {' and '.join(settings)}" if settings else model
+    if groups := result.groups:
+        inputs["groups"] = f"{groups['count']:,} ({groups['sha256'][:6]})" if groups["count"] else "none"
+    return inputs
 
 
 def _settings_of(result: Result) -> dict[str, str]:
@@ -133,8 +162,11 @@ def _settings_of(result: Result) -> dict[str, str]:
         unstated |= {key for key in settings if key.endswith("_OPTIM.LR_SCHEDULER") and settings[key] == "cosine_steps"}
     if not result.text_encoder:  # a sweep names one for every row, even those that read no text
         unstated.add("TRAINER.SEMALIGN.TEXT_ENCODER")
-    kept = {key: value for key, value in settings.items() if key not in unstated}
-    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in kept.items()}
+    return _in_words({key: value for key, value in settings.items() if key not in unstated})
+
+
+def _in_words(settings: Settings) -> dict[str, str]:
+    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in settings.items()}
 
 
 def target_name(targets: Sequence[str]) -> str:

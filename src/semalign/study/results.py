@@ -1,9 +1,9 @@
 """The results in a folder, sorted into columns whose runs may be compared."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from semalign.config.keys import role_of
 from semalign.config.option import Role
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.errors import SemAlignError
+from semalign.files import digest_of
 from semalign.study import paper
 from semalign.study.plan import PLAN_FILE, Planned, PlannedRun, read_plan
 from semalign.study.result_files import (
@@ -102,7 +103,7 @@ class Report:
 
 def _is_protocol(key: str) -> bool:
     """Whether all methods of a column must share the key's value. Any other key only marks a method's row."""
-    return role_of(key) is not Role.METHOD
+    return role_of(key) not in (Role.METHOD, Role.ROW)
 
 
 def rows_of(columns: Iterable[Column]) -> list[str]:
@@ -126,6 +127,8 @@ def read_report(
     everything = list(read_results(folders))
     if not (results := list(filter(is_wanted, everything))):
         raise SemAlignError(f"There is no such finished run in {', '.join(map(str, folders))}. Name a sweep's folder.")
+    _refuse_shared_labels(results)
+    results = _with_differing_inputs(results)
     by = list(dict.fromkeys([*by, *(key for key in differing_keys(results) if role_of(key) is Role.AXIS)]))
     plans = {file.parent.resolve(): read_plan(file.parent) for folder in folders for file in folder.rglob(PLAN_FILE)}
     places = {sweep: set(filter(is_wanted, plan.places)) for sweep, plan in plans.items()}
@@ -144,6 +147,34 @@ def read_report(
         run = pick.result
         unfinished += [f"{run.label} with {point} ({run.target}, seed {run.seed})" for point in pick.lacking]
     return Report(_columns([pick.result for pick in picks], everything, by, places), rule, picks, unfinished)
+
+
+def _refuse_shared_labels(results: Sequence[ReportedRun]) -> None:
+    firsts: dict[str, ReportedRun] = {}
+    for result in results:
+        if (first := firsts.setdefault(result.label, result)).trainer != result.trainer:
+            raise SemAlignError(
+                f"The row {result.label} would mix {first.trainer} in {first.path.parent} with {result.trainer} in "
+                f"{result.path.parent}.\nRun the command of one again with another LABEL, or report them apart."
+            )
+
+
+def _with_differing_inputs(results: Sequence[ReportedRun]) -> list[ReportedRun]:
+    """Runs on one dataset with other groups or another teacher get columns of their own, whose titles say so.
+
+    A result that does not tell its own stays with the others, as long as those agree.
+    """
+    known: dict[tuple[str, str, str], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for result in results:
+        for name, value in result.inputs.items():
+            known[result.dataset, result.folder.identity, result.origin][name].add(value)
+
+    def origin_of(result: ReportedRun) -> str:
+        inputs = known[result.dataset, result.folder.identity, result.origin]
+        parts = [f"{name} {result.inputs.get(name, 'unknown')}" for name in sorted(inputs) if len(inputs[name]) > 1]
+        return ", ".join(filter(None, [result.origin, *parts]))
+
+    return [replace(result, origin=origin_of(result)) for result in results]
 
 
 def _columns(
@@ -190,6 +221,9 @@ def _column(
         _refuse_other_images(peers, lambda result: result.scored_on)
     for target in {result.target for result in results}:
         peers = [result for result in results if result.target == target]
+        _refuse_mixture(
+            peers, _classes_of, "the list of classes", "Give all the same DATASET.CLASSES, or report them apart."
+        )
         _refuse_other_images(peers, lambda result: result.scored_count and f"{result.scored_count:,} images")
         _refuse_other_images(peers, lambda result: result.scored_images)
     for sweep, planned in plans.items():
@@ -230,6 +264,10 @@ def _rows(results: list[ReportedRun]) -> dict[str, dict[tuple[str, int], Reporte
             if first is not result:
                 raise SemAlignError(f"{first.path} and {result.path} are the same run of {name}. Report one of them.")
     return rows
+
+
+def _classes_of(result: ReportedRun) -> str:
+    return f"{len(result.classes):,} long ({digest_of(sorted(result.classes))[:6]})"
 
 
 def _refuse_other_images(results: Sequence[ReportedRun], value_of: Callable[[ReportedRun], object]) -> None:

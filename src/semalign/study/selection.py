@@ -34,16 +34,18 @@ def select(
 ) -> list[Pick]:
     """Of equal points the last wins, as in DomainBed.
 
-    The task (data, backbone, size, precision) and the keys in `by` are never chosen. A budget, such as the number of
-    epochs, stays in each pick's settings as the values that were on offer. So methods share a column only if they had
-    the same choices, or may yet have them since a sweep is not finished.
+    The task (data, backbone, size, precision) and the keys in `by` are never chosen, nor is a key that gives a row
+    other images or labels. A budget, such as the number of epochs, stays in each pick's settings as the values that
+    were on offer. So methods share a column only if they had the same choices, or may yet have them since a sweep is
+    not finished.
     """
     order = {folder: place for place, folder in enumerate(planned)}
     tasks: dict[Hashable, dict[Hashable, list[ReportedRun]]] = defaultdict(lambda: defaultdict(list))
     for result in sorted(results, key=lambda result: order.get(result.run_folder, -1)):
         fixed = {key: value for key, value in result.settings.items() if _is_fixed(key, by)}
-        task = result.dataset, result.folder, result.num_labeled, result.origin, *sorted(fixed.items())
-        tasks[task][result.label, *sorted(result.files.items())].append(result)
+        task = result.dataset, result.folder, result.classes, result.num_labeled, result.origin, *sorted(fixed.items())
+        marks = {key: value for key, value in result.settings.items() if role_of(key) is Role.ROW}
+        tasks[task][result.label, *sorted((result.files | marks).items())].append(result)
     picks = []
     for families in tasks.values():
         everyone = [result for family in families.values() for result in family]
@@ -53,7 +55,7 @@ def select(
 
 
 def _is_fixed(key: str, by: Collection[str]) -> bool:
-    return key in by or role_of(key) not in (Role.METHOD, Role.BUDGET)
+    return key in by or role_of(key) not in (Role.METHOD, Role.BUDGET, Role.ROW)
 
 
 def _budgets_on_offer(results: list[ReportedRun]) -> dict[str, str]:
