@@ -26,6 +26,9 @@ from support import (
 )
 
 import semalign
+from semalign.engine.configure import run_config
+from semalign.runs.run import Run
+from semalign.study.omissions import refuse_omissions
 
 RELEASE = "3db18af"
 BASE = OWN | {"OPTIM.MAX_EPOCH": 2, "TRAIN.EPOCH_STEPS": 3, "DATASET.ROOT": "plain", "DATASET.TARGET_DOMAINS": "d"}
@@ -123,6 +126,12 @@ def _here(written, tmp_path, monkeypatch):
 
 def result(folder):
     return json.loads(Path(folder, "result.json").read_text())
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name != "dassls"])
+def test_a_sweep_misses_no_default_of_the_release(name):
+    settings = {"TRAINER.NAME": "SemAlign", "OUTPUT_DIR": f"finished/{name}"} | RUNS[name]
+    refuse_omissions(Run(f"finished/{name}"), run_config(settings), settings)
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -26,8 +26,11 @@ from support import (
 )
 
 import semalign
+from semalign.engine.configure import run_config
 from semalign.models.heads import Head, StochasticHead
 from semalign.models.networks import create_network
+from semalign.runs.run import Run
+from semalign.study.omissions import refuse_omissions
 
 RELEASE = "fa93166"
 UNSTORED = ["prototypes"]  # by the release's FBC-SA
@@ -222,6 +225,17 @@ def test_its_sweep_is_finished_and_its_results_stand(here, said):
         run("sweep", "sweep.yaml", "--targets", "photo", "--output-dir", "out", "--engine", "builtin")
         assert expected in said()
     assert result(folder) == result(here / "finished/pacs")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_sweep_misses_a_setting_that_it_was_given_but_no_former_default(here, name):
+    def check(settings):
+        settings = {"TRAINER.NAME": "SemAlign", "OUTPUT_DIR": f"finished/{name}"} | settings
+        refuse_omissions(Run(f"finished/{name}"), run_config(settings), settings)
+
+    check(RUNS[name])
+    fewer = {key: value for key, value in RUNS[name].items() if key != "INPUT.CUTOUT_LEN"}
+    assert "other settings: INPUT.CUTOUT_LEN was 4, now 16." in refusal(check, fewer)
 
 
 def test_its_config_still_serves_as_a_config_file(here):

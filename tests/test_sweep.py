@@ -8,7 +8,20 @@ import pytest
 import torch
 import yaml
 from filelock import FileLock
-from support import COMMAND, TINY, make_folder, pairs, refusal, run, same_weights, snapshot, spawn, train
+from support import (
+    COMMAND,
+    OWN,
+    QUICK_FIT,
+    TINY,
+    make_folder,
+    pairs,
+    refusal,
+    run,
+    same_weights,
+    snapshot,
+    spawn,
+    train,
+)
 
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.engine.configure import build_config
@@ -83,7 +96,8 @@ def test_a_slip_is_refused_before_any_run(tmp_path, text, words, cause):
 
 def test_a_sweep_is_interrupted_resumes_carries_on_past_a_failure_and_skips_what_is_done(images, tmp_path, said):
     settings = TINY | {"DATASET.NUM_LABELED": 18, "OPTIM.MAX_EPOCH": 12}
-    broken = {"trainer": "ERM", "label": "=broken <b>", "settings": {"DATALOADER.TRAIN_X.BATCH_SIZE": 2}}
+    too_few_for_each_source = {"DATALOADER.TRAIN_X.BATCH_SIZE": 2, "DATALOADER.TRAIN_X.SAMPLER": "SeqDomainSampler"}
+    broken = {"trainer": "ERM", "label": "=broken <b>", "settings": too_few_for_each_source}
     grid = {"trainers": ["FixMatch", broken, "ERM"], "datasets": ["folder"], "targets": ["d"], "settings": settings}
     (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(grid))
     arguments = [tmp_path / "sweep.yaml", "--root", images, "--output-dir", tmp_path, "--engine", "builtin"]
@@ -111,6 +125,34 @@ def test_a_sweep_is_interrupted_resumes_carries_on_past_a_failure_and_skips_what
     assert "OPTIM.LR was 0.003" in refusal(run, "sweep", *arguments, "OPTIM.LR", 1)
     run("report", tmp_path)
     assert f"FixMatch {json.loads((first / 'result.json').read_text())['accuracy']:.1f}" in " ".join(said().split())
+
+
+@pytest.mark.parametrize(
+    ("trainer", "setting", "cause"),
+    [
+        ("ERM", {"OPTIM.LR": 0.1}, "OPTIM.LR was 0.1, now 0.003"),
+        ("ERM", {"TRAIN.EPOCH_STEPS": 2}, "TRAIN.EPOCH_STEPS was 2, now auto"),
+        ("ERM", {"DATASET.GROUP": "none"}, "DATASET.GROUP was none, now auto"),
+        ("fit", {"INPUT.INTERPOLATION": "bicubic"}, "INPUT.INTERPOLATION was bicubic, now bilinear"),
+        ("ERM", {"OPTIM.LR": 0.003, "TRAIN.PRECISION": "fp32", "TRAIN.PRINT_FREQ": 3}, ""),
+    ],
+)
+def test_a_setting_that_is_deleted_from_the_sweep_is_a_changed_one(images, tmp_path, said, trainer, setting, cause):
+    def sweep_of(settings):
+        grid = {"trainers": [trainer], "datasets": ["folder"], "targets": ["d"], "settings": settings}
+        (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(grid))
+        return [tmp_path / "sweep.yaml", "--root", images, "--output-dir", tmp_path / "out"]
+
+    usual = QUICK_FIT if trainer == "fit" else OWN | {"TRAIN.MAX_STEPS": 1}
+    arguments = sweep_of(usual | setting)
+    sweep = Sweep(read_grid(arguments[0]).runs({"DATASET.ROOT": images}), tmp_path / "out", "builtin")
+    run("train", *sweep.arguments(sweep.runs[0]))
+    said()
+    assert dry_run(said, *arguments)[0].startswith("finished")
+    if cause:
+        assert f"other settings: {cause}" in refusal(run, "sweep", *sweep_of(usual))
+    else:
+        assert dry_run(said, *sweep_of(usual))[0].startswith("finished")
 
 
 def test_the_runs_of_a_killed_sweep_save_and_end(images, tmp_path):

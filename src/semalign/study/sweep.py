@@ -22,6 +22,7 @@ from semalign.runs import resuming
 from semalign.runs.run import Run as StoredRun
 from semalign.study.cache_size import cached_parts
 from semalign.study.grid import Run
+from semalign.study.omissions import refuse_omissions
 from semalign.study.plan import Plan, Planned, PlannedRun, read_plan, write_plan
 from semalign.study.prefetch import fetch_models, models_of
 
@@ -97,12 +98,13 @@ class Sweep:
     def _check(self, run: Run) -> str:
         with _naming(run.folder):
             self._configs[run.folder] = cfg = _checked_config(run.settings | {"OUTPUT_DIR": self.folder / run.folder})
+            if (stored := self._stored(run.folder)).is_begun:
+                refuse_omissions(stored, cfg, run.settings)
         task = cfg["DATASET.NAME"], cfg["DATASET.NUM_LABELED"], cfg["DATASET.TARGET_DOMAINS"], cfg["SEED"]
         self._plan.places.add(Planned(*task))
         self._plan.runs[run.folder.as_posix()] = PlannedRun(*task[2:], run.point)
         self._cached_parts |= cached_parts(cfg) if cfg["TRAINER.NAME"] != FIT else {}
         self.wants_gpu |= cfg["USE_CUDA"]
-        stored = self._stored(run.folder)
         return "finished" if stored.result_json else "started" if stored.is_begun else "new"
 
 
