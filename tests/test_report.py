@@ -6,8 +6,11 @@ import subprocess
 
 import pytest
 from scipy import stats
-from support import TINY, checkout, make_folder, refusal, run, train
+from support import OWN, QUICK_FIT, TINY, checkout, make_folder, refusal, run, train, write_table
 
+from semalign.config.keys import SHARED_OPTIONS
+from semalign.config.option import Role, Scope
+from semalign.fitting.run import fit
 from semalign.study.plan import Plan, Planned, PlannedRun, write_plan
 from semalign.study.plot import curves
 from semalign.study.results import read_report
@@ -123,6 +126,7 @@ def test_the_average_over_datasets(write, report):
         ({"scored_images_sha256": "other"}, "what was scored is"),
         ({"scored_images_sha256": None, "scored_on": {"images": 18, "sha256": "other"}}, "what was scored is"),
         ({"seed": 9, "scored_images_sha256": None, "scored_on": {"images": 5, "sha256": "x"}}, "but 5 images"),
+        ({"seed": 9, "classes": list("stuvwxyz")}, "the list of classes is"),
         ({"format": 2}, "from a newer SemAlign"),
         ({"history": None}, "is damaged"),
     ],
@@ -342,3 +346,78 @@ def test_a_plot_has_a_place_for_each_value_and_pools_the_choices_of_sources(writ
     assert "do not differ in labels" in refusal(report, "--plot", tmp_path / "plot.png")
     report("--plot", tmp_path / "plot.png", "--over", "sources")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def forget(folder, key):
+    """Make the result one of a release that did not write this key."""
+    content = json.loads((folder / "result.json").read_text())
+    del content[key]
+    (folder / "result.json").write_text(json.dumps(content))
+
+
+def seeds_by_title(*folders):
+    return {column.title: column.seeds for column in read_report(folders).columns}
+
+
+def test_runs_with_other_groups_are_not_seeds_of_one_experiment(images, tmp_path):
+    files = sorted(images.glob("*/*/*.png"))
+    rows = [(file.relative_to(images), file.parent.name, file.parts[-3], f"p{n // 2}") for n, file in enumerate(files)]
+    table = write_table(tmp_path / "table.csv", rows, "path,label,domain,patient")
+    base = OWN | {"DATASET.TABLE": table, "DATASET.TARGET_DOMAINS": "d", "TRAIN.MAX_STEPS": 1}
+    for seed, group in enumerate(["auto", "patient", "none"], start=1):
+        train(images, tmp_path / group, {"SEED": seed, "DATASET.GROUP": group}, base=base)
+    (grouped, seeds), ungrouped = seeds_by_title(tmp_path).items()
+    assert f"groups {len(files) // 2} (" in grouped and seeds == [1, 2]
+    assert ungrouped == (f"{images.name}, groups none", [3])
+    forget(tmp_path / "patient", "groups")
+    assert seeds_by_title(tmp_path / "auto", tmp_path / "patient") == {images.name: [1, 2]}
+
+
+def test_students_share_a_column_only_if_their_teachers_have_the_same_settings(images, tmp_path):
+    for seed, (backbone, target) in enumerate([("test_resnet", "d"), ("test_resnet", "a"), ("resnet10t", "d")], 1):
+        settings = {"MODEL.BACKBONE.NAME": backbone, "SEED": seed, "DATASET.TARGET_DOMAINS": target}
+        settings |= {"DATASET.NAME": "SSDGFolder", "DATASET.ROOT": images, "OUTPUT_DIR": tmp_path / str(seed)}
+        fit([QUICK_FIT | settings], distill="test_resnet", student_settings=QUICK_FIT | {"TRAIN.MAX_STEPS": 1})
+    students = sorted(tmp_path.glob("*/distilled"))
+    assert seeds_by_title(*students[:2]) == {f"{images.name}, distilled": [1, 2]}
+    columns = seeds_by_title(*students)
+    assert list(columns.values()) == [[3], [1, 2]] and "distilled, teacher random resnet10t" in next(iter(columns))
+    forget(students[0], "teacher"), forget(students[2], "teacher")
+    moved = students[1].rename(tmp_path / "moved")
+    assert seeds_by_title(students[0], moved, students[2]) == columns
+
+
+@pytest.mark.parametrize("flags", [[], ["--select", "oracle"]])
+def test_two_trainers_under_one_label_are_refused(write, report, flags):
+    write("FixMatch", 4, 50, trainer="ERM")
+    assert "The row FixMatch would mix" in refusal(report, *flags)
+
+
+def test_selection_never_picks_more_labels(write, report):
+    every_label = {"DATALOADER.TRAIN_X.EVERY_LABEL": True}
+    for accuracy, departures in [
+        (50, {}),
+        (60, {"OPTIM.LR": 1}),
+        (90, every_label),
+        (95, every_label | {"OPTIM.LR": 1}),
+    ]:
+        write("ERM", 4, accuracy, departures=departures)
+    text = report("--select", "oracle", "--seeds", 4)
+    assert "\nERM 60.0\n---" in text and "---\nERM, DATALOADER.TRAIN_X.EVERY_LABEL true† 95.0" in text
+
+
+def test_no_key_of_the_data_can_be_selected():
+    of_data = {key: each for key, each in SHARED_OPTIONS.items() if Scope.DATA in each.scope or "DATASET." in key}
+    assert not [key for key, each in of_data.items() if each.changes_result and each.role in (Role.METHOD, Role.BUDGET)]
+
+
+def test_the_output_replaces_a_report_and_no_other_file(write, report, tmp_path):
+    output = tmp_path / "out.csv"
+    output.touch()
+    for style in ["csv", "text", "markdown", "latex", "booktabs", "csv"]:
+        report("--output", output, "--format", style)
+        assert "FixMatch" in output.read_text("utf-8")
+    for content in [b"path,label\na.png,dog\n", b"\\begin{table}\n\\caption{Mine}\n", b"\xff\xfe\x00"]:
+        output.write_bytes(content)
+        assert "is not a report" in refusal(report, "--output", output, "--format", "csv")
+        assert output.read_bytes() == content

@@ -10,6 +10,7 @@ from semalign.log import logger
 from semalign.study import tables
 from semalign.study.csv_report import as_csv
 from semalign.study.notes import notes_on_selection
+from semalign.study.report_file import refuse_other_file
 from semalign.study.results import read_report
 from semalign.study.selection import RULES
 from semalign.study.summary import choose_baseline
@@ -19,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     parser.add_argument("folders", nargs="+", type=Path, help="a sweep's --output-dir, or any folder of runs")
     parser.add_argument("--format", choices=["text", "markdown", "latex", "booktabs", "csv"], default="text")
-    parser.add_argument("--output", type=Path, help="write to this file")
+    parser.add_argument("--output", type=Path, help="write to this file, which is new or an earlier report")
     parser.add_argument("--baseline", metavar="ROW", help="the row that gains are taken over; default: FixMatch")
     parser.add_argument(
         "--select", choices=RULES, default="", help="of each method's settings, the best on the sources or the target"
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if args.plot.suffix not in (".png", ".pdf", ".svg") if args.plot else args.over:
         raise SemAlignError("--plot takes a file that ends in .png, .pdf or .svg, and --over goes with it.")
+    if args.output:
+        refuse_other_file(args.output)
     axis = args.over or "labels"
     by = args.by if axis in ("labels", "sources") else [*args.by, axis]
     report = read_report(args.folders, by, args.targets, args.seeds, args.select)

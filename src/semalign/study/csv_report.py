@@ -8,7 +8,7 @@ from semalign.study.notes import departures_of
 from semalign.study.results import Column, Report, rows_of
 from semalign.study.summary import summarize
 
-_CSV_COLUMNS = (
+CSV_COLUMNS = (
     *("method", "dataset", "num_labeled", "target", "seed"),
     *("mean", "deviation", "seeds", "planned_seeds", "paper", "gap", "difference", "margin"),
     *("precision", "splits", "departures", "epoch_seconds", "column", "measure", "least", "greatest", "paired_seeds"),
@@ -32,8 +32,8 @@ def as_csv(report: Report, baseline: str, *, per_target: bool, per_seed: bool) -
                 rows.append(
                     facts | {"target": target, "seed": seed, "mean": run.accuracy, "point": points.get(run.path)}
                 )
-    cells = ([row.get(name) for name in _CSV_COLUMNS] for row in rows)
-    return escaping.as_csv(_CSV_COLUMNS, ([round(c, 3) if isinstance(c, float) else c for c in row] for row in cells))
+    cells = ([row.get(name) for name in CSV_COLUMNS] for row in rows)
+    return escaping.as_csv(CSV_COLUMNS, ([round(c, 3) if isinstance(c, float) else c for c in row] for row in cells))
 
 
 def _facts_of(row: str, column: Column) -> dict[str, object]:
