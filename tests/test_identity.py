@@ -197,6 +197,21 @@ def test_a_users_class_with_our_name_trains_under_its_own_label_and_counts_as_a_
 
 
 @pytest.mark.usefixtures("_own_classes_forgotten")
+def test_an_edit_to_a_module_that_a_users_method_imports_is_another_setting(images, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "mine.py").write_text(f"from my_losses import WEIGHT\n{MINE}")
+    (tmp_path / "my_losses.py").write_text("import my_weights\nWEIGHT = my_weights.WEIGHT")
+    (tmp_path / "my_weights.py").write_text("WEIGHT = 1")
+    mine = {"TRAINER.NAME": f"{tmp_path}/mine.py:FixMatch", "TRAIN.MAX_STEPS": 1}
+    result = train(images, tmp_path / "run", mine)
+    (tmp_path / "unrelated.py").touch()
+    assert train(images, tmp_path / "run", mine) == result
+    (tmp_path / "my_weights.py").write_text("WEIGHT = 0.0")
+    before = result["method_files"]["imports"]
+    assert f"the method imports was {before}, now" in refusal(train, images, tmp_path / "run", mine)
+
+
+@pytest.mark.usefixtures("_own_classes_forgotten")
 def test_a_class_defined_again_in_a_notebook(images, tmp_path):
     def trained(cell, folder):
         exec(cell, {"__name__": "__main__"})

@@ -32,6 +32,7 @@ class Config:
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)  # a key that is absent is a default
     method_name: str = ""
     code_digest: str = ""  # of a user's method, and empty for ours
+    imports_digest: str = ""  # of the user's modules that it imports
     first_format: int = FORMATS["run folder"]  # the format in which the run was begun
 
     def __getitem__(self, key: str) -> Any:

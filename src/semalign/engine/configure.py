@@ -15,7 +15,7 @@ from semalign.engine.defaults import dependent_defaults
 from semalign.errors import SemAlignError, some
 from semalign.log import logger
 from semalign.methods import Method, all_methods, find_method
-from semalign.methods.lookup import code_digest, is_shipped, reference_to, split_reference
+from semalign.methods.lookup import code_digest, imports_digest, is_shipped, reference_to, split_reference
 from semalign.runs.run import Run
 
 Layer = Mapping[str, Any]  # flat settings, as a file, the flags or the pairs give them
@@ -90,7 +90,8 @@ def build_config(
     following = [key for key, value in cfg.values.items() if key.endswith("_OPTIM.MAX_EPOCH") and value == 0]
     cfg = cfg.with_values(dict.fromkeys(following, cfg["OPTIM.MAX_EPOCH"]) | {"TRAINER.NAME": reference_to(trainer)})
     check_lists(cfg.values, cfg.values.get(f"{method.node()}.STRONG_TRANSFORMS"))
-    return replace(cfg, method_name=method.__name__, code_digest=code_digest(trainer))
+    code, imports = code_digest(trainer), imports_digest(trainer)
+    return replace(cfg, method_name=method.__name__, code_digest=code, imports_digest=imports)
 
 
 def run_config(

@@ -14,6 +14,7 @@ from semalign.errors import SemAlignError, unknown
 from semalign.files import digest_of
 from semalign.fingerprints import fingerprint
 from semalign.methods.base import DEFINED, Method
+from semalign.methods.local_imports import local_imports
 
 _PACKAGE = "semalign.methods"
 _FROM_A_FILE = "<trainer file>"  # as a module's name
@@ -106,6 +107,21 @@ def code_digest(trainer: str) -> str:
     return digest_of(sorted({fingerprint(file), *(_code_of(base) for base in own if base.__module__ != _FROM_A_FILE)}))
 
 
+def imports_digest(trainer: str) -> str:
+    """Of the user's modules that the method's files import; empty if there are none."""
+    own = [base for base in find_method(trainer).__mro__ if issubclass(base, Method) and not is_shipped(base)]
+    names = [split_reference(trainer)[0], *map(_file_of, own)]
+    files = {Path(name).expanduser().absolute() for name in names if name.endswith(".py")}
+    imported = sorted(fingerprint(str(file)) for file in local_imports(set(filter(Path.is_file, files))))
+    return digest_of(imported) if imported else ""
+
+
+def _file_of(kind: type) -> str:
+    """Empty for a class of a script, a notebook or a `FILE.py:Name`."""
+    module = sys.modules.get(kind.__module__) if kind.__module__ != "__main__" else None
+    return getattr(module, "__file__", None) or ""
+
+
 @cache
 def _methods_in(file: Path, content: str) -> dict[str, type[Method]]:
     """`content` has an edited file run again."""
@@ -117,8 +133,7 @@ def _methods_in(file: Path, content: str) -> dict[str, type[Method]]:
 @cache  # as it was when it was first used: the file may be edited under a running program
 def _code_of(kind: type) -> str:
     """Its module's file. In a script or a notebook, where all else changes too, the class alone."""
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    if file and kind.__module__ != "__main__":
+    if file := _file_of(kind):
         return fingerprint(file)
     return digest_of({name: _member_text(member) for name, member in vars(kind).items() if name not in _NOT_CODE})
 

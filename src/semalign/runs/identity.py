@@ -11,6 +11,7 @@ from semalign.files import FORMATS
 from semalign.fingerprints import fingerprint, locate
 
 METHOD_CODE = "the method's code"
+METHOD_IMPORTS = "the code that the method imports"
 TRAINING_IMAGES = "training images"
 SOURCES = "DATASET.SOURCE_DOMAINS"
 
@@ -53,7 +54,8 @@ def identity_of(cfg: Config) -> Settings:
         for key, option in cfg.options.items()
         if cfg.changes_result(key) and key != SOURCES
     }
-    return _as_json(identity | {METHOD_CODE: cfg.code_digest})
+    imports = {METHOD_IMPORTS: cfg.imports_digest} if cfg.imports_digest else {}
+    return _as_json(identity | {METHOD_CODE: cfg.code_digest} | imports)
 
 
 def changes_from(stored: Settings, cfg: Config) -> dict[str, str]:
@@ -77,7 +79,8 @@ def method_files(cfg: Config) -> dict[str, str]:
     """The digests of what a method reads and no departure shows: a user's code, and files under the root."""
     options = cfg.options
     files = {key: value for key, value in identity_of(cfg).items() if key in options and options[key].under_root}
-    return files | ({"code": cfg.code_digest} if cfg.code_digest else {})
+    code = {"code": cfg.code_digest, "imports": cfg.imports_digest if cfg.first_format >= 3 else ""}
+    return files | {key: digest for key, digest in code.items() if digest}
 
 
 def _as_json(settings: Settings) -> Settings:
