@@ -173,7 +173,8 @@ def test_every_choice_is_resolved_into_the_config_and_the_papers_file_gives_the_
 
 @pytest.mark.parametrize("changes", [ON_D, {"DATASET.VAL_PERCENT": 0}])
 def test_a_model_that_ends_by_predicting_one_class_is_said_to(images, tmp_path, monkeypatch, changes):
-    monkeypatch.setattr("semalign.engine.training.ModelCheck", mock.Mock(return_value=mock.Mock(watching=iter)))
+    unchecked = mock.Mock(watching=lambda steps, last: steps)  # the check would refuse the logits below
+    monkeypatch.setattr("semalign.engine.training.ModelCheck", lambda *_: unchecked)
     monkeypatch.setattr(
         "semalign.models.classifier.Classifier.logits_of", lambda _, features: torch.eye(3)[[1] * len(features)]
     )
