@@ -290,6 +290,15 @@ def same_weights(first, second, but=()):
     return a.keys() == b.keys() and all(torch.equal(torch.as_tensor(a[key]), torch.as_tensor(b[key])) for key in a)
 
 
+def copy_released_runs(written, folder):
+    """The runs, to change, beside links to their inputs."""
+    for path in written.iterdir():
+        if path.name in ("finished", "broken"):
+            shutil.copytree(path, folder / path.name)
+        else:
+            (folder / path.name).symlink_to(path)
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 

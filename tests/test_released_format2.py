@@ -1,7 +1,6 @@
 """Runs, fits and exports of format 2, as the commit that released it writes them, under today's code."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ from support import (
     HAS_DASSL,
     OWN,
     QUICK_FIT,
+    copy_released_runs,
     make_miniature,
     make_scenes,
     needs_dassl,
@@ -115,12 +115,7 @@ def written(tmp_path_factory, tiny_clip):
 
 @pytest.fixture(autouse=True)
 def _here(written, tmp_path, monkeypatch):
-    """The runs, to change, beside links to their inputs."""
-    for path in written.iterdir():
-        if path.name in ("finished", "broken"):
-            shutil.copytree(path, tmp_path / path.name)
-        else:
-            (tmp_path / path.name).symlink_to(path)
+    copy_released_runs(written, tmp_path)
     monkeypatch.chdir(tmp_path)
 
 

@@ -12,6 +12,7 @@ from support import (
     OWN,
     REPOSITORY,
     copy,
+    copy_released_runs,
     evaluate,
     make_folder,
     make_miniature,
@@ -134,12 +135,7 @@ def written(tmp_path_factory):
 
 @pytest.fixture
 def here(written, tmp_path, monkeypatch):
-    """The runs, to change, beside links to their inputs."""
-    for path in written.iterdir():
-        if path.name in ("finished", "broken"):
-            shutil.copytree(path, tmp_path / path.name)
-        else:
-            (tmp_path / path.name).symlink_to(path)
+    copy_released_runs(written, tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

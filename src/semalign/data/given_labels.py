@@ -210,8 +210,9 @@ class Relabeling:
         for written in filter(paths.__contains__, sorted(reserved | grouped)):
             entry = entries[paths[written]]
             is_scored = entry.part in ("val", "test") or entry.domain in self._request.target_domains
-            if (written in reserved and not is_scored) or (written in grouped and not entry.group):
-                what = "reserves it for scoring" if written in reserved and not is_scored else "puts it in a group"
+            loses_its_split = written in reserved and not is_scored
+            if loses_its_split or (written in grouped and not entry.group):
+                what = "reserves it for scoring" if loses_its_split else "puts it in a group"
                 raise SemAlignError(
                     f"{table} labels {written!r} and {what}, but --labels and DATASET.MORE_LABELS give labels alone.\n"
                     "Give the table to --table or DATASET.TABLE, which honour that; or delete that column."

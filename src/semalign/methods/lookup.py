@@ -101,7 +101,7 @@ def code_digest(trainer: str) -> str:
     file, method = split_reference(trainer)[0], find_method(trainer)
     if is_shipped(method):
         return ""
-    own: list[type] = [base for base in method.__mro__ if issubclass(base, Method) and not is_shipped(base)]
+    own = _users_classes(method)
     if not file:
         return digest_of(sorted({_code_of(base) for base in own}))
     return digest_of(sorted({fingerprint(file), *(_code_of(base) for base in own if base.__module__ != _FROM_A_FILE)}))
@@ -109,11 +109,15 @@ def code_digest(trainer: str) -> str:
 
 def imports_digest(trainer: str) -> str:
     """Of the user's modules that the method's files import; empty if there are none."""
-    own = [base for base in find_method(trainer).__mro__ if issubclass(base, Method) and not is_shipped(base)]
-    names = [split_reference(trainer)[0], *map(_file_of, own)]
+    names = [split_reference(trainer)[0], *map(_file_of, _users_classes(find_method(trainer)))]
     files = {Path(name).expanduser().absolute() for name in names if name.endswith(".py")}
     imported = sorted(fingerprint(str(file)) for file in local_imports(set(filter(Path.is_file, files))))
     return digest_of(imported) if imported else ""
+
+
+def _users_classes(method: type[Method]) -> list[type]:
+    """The method and its base classes, less ours."""
+    return [base for base in method.__mro__ if issubclass(base, Method) and not is_shipped(base)]
 
 
 def _file_of(kind: type) -> str:
