@@ -4,8 +4,8 @@ from dassl.data.datasets import DATASET_REGISTRY, DatasetBase, Datum
 from yacs.config import CfgNode
 
 from semalign.data.dataset import Item
-from semalign.data.readers import OUR_DATASETS, read_dataset
-from semalign.engine.dassl_config import data_config
+from semalign.data.registry import BUILTIN_DATASETS, read_dataset
+from semalign.setup.dassl_config import data_config
 
 
 class SSDGDataset(DatasetBase):
@@ -32,7 +32,7 @@ class SSDGDataset(DatasetBase):
         self._num_classes, self._lab2cname, self._classnames = len(names), names, dataset.class_names
 
 
-for _name in OUR_DATASETS:
+for _name in BUILTIN_DATASETS:
     globals()[_name] = type(_name, (SSDGDataset,), {"__module__": __name__})
     if _name not in DATASET_REGISTRY.registered_names():
         DATASET_REGISTRY.register(globals()[_name])

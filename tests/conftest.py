@@ -9,8 +9,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from support import CLASS_NAMES, make_folder, make_miniature, train
 
-from semalign.log import transcript
 from semalign.models.adain import AdaIN
+from semalign.utils.log import capture_log
 
 # The generated tests are seeded and quick. `--hypothesis-profile long` draws new cases, and many more.
 settings.register_profile("long", deadline=None, suppress_health_check=list(HealthCheck), max_examples=200)
@@ -33,7 +33,7 @@ def _isolated(tmp_path_factory):
 @pytest.fixture
 def said(capsys):
     """Returns what has been printed or logged since it was last called."""
-    with transcript():
+    with capture_log():
         yield lambda: "".join(capsys.readouterr())
 
 

@@ -20,13 +20,13 @@ import torch
 from PIL import Image, PngImagePlugin
 
 from semalign.data.benchmarks import BENCHMARKS
-from semalign.data.images import shown_image
-from semalign.data.readers import read_dataset
-from semalign.engine.configure import build_config
-from semalign.engine.optimization import Optimizers
+from semalign.data.images.decode import open_image
+from semalign.data.registry import read_dataset
 from semalign.errors import SemAlignError
 from semalign.inference.checkpoint import read_checkpoint
-from semalign.log import transcript
+from semalign.setup.resolve import build_config
+from semalign.training.optim import Optimizers
+from semalign.utils.log import capture_log
 
 REPOSITORY = Path(__file__).parent.parent
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -166,7 +166,7 @@ def read(root, changes=None):
 
 
 def read_image(path, value_range=()):
-    with shown_image(path, value_range) as shown:
+    with open_image(path, value_range) as shown:
         return shown.image.copy()
 
 
@@ -176,7 +176,7 @@ def paths(items):
 
 def run(tool, *arguments):
     """A command, in this process."""
-    with transcript():
+    with capture_log():
         importlib.import_module(f"semalign.tools.{tool}").main([str(word) for word in arguments])
 
 
@@ -212,16 +212,16 @@ def train(root, output, *more, **options):
 @contextmanager
 def signal_in_step(step, number=signal.SIGINT):
     """The signal comes in the middle of that step of any run."""
-    set_rates = Optimizers.set_rates
+    set_learning_rates = Optimizers.set_learning_rates
 
     def signal_first(self, at, timeline):
         if at == step:
             signal.raise_signal(number)
-        set_rates(self, at, timeline)
+        set_learning_rates(self, at, timeline)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     try:
-        with mock.patch.object(Optimizers, "set_rates", signal_first):
+        with mock.patch.object(Optimizers, "set_learning_rates", signal_first):
             yield
     finally:
         signal.signal(signal.SIGINT, before)

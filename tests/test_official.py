@@ -13,11 +13,11 @@ import pytest
 import torch
 from support import checkout
 
-from semalign.config.tree import read_settings
-from semalign.engine.backbones import backbone_of
-from semalign.engine.configure import build_config
-from semalign.engine.optimization import Optimizers
+from semalign.config.files import read_settings
 from semalign.methods import Batch, find_method
+from semalign.setup.build import build_backbone
+from semalign.setup.resolve import build_config
+from semalign.training.optim import Optimizers
 
 CASES = {
     "FixMatch": ("ssdg-benchmark", "stylematch.StyleMatch", "StyleMatch/ssdg_pacs_v4"),
@@ -116,7 +116,7 @@ def test_losses_gradients_and_new_weights(case, dtype, tmp_path):
     official, adain = official_trainer(*CASES[case], tmp_path)
     settings = {"TRAINER.NAME": case.split()[0], "MODEL.BACKBONE.PRETRAINED": False, "INPUT.SIZE": SIDE}
     cfg = build_config(read_settings(checkout(peer) / f"configs/trainers/{file}.yaml"), settings, adain)
-    method = find_method(cfg.TRAINER.NAME)(backbone_of(cfg), list("tuvwxyz"), cfg)
+    method = find_method(cfg.TRAINER.NAME)(build_backbone(cfg), list("tuvwxyz"), cfg)
     theirs = under_our_names(official)
     method.load_state_dict(theirs, strict=False)
     ours = method.state_dict(keep_vars=True)

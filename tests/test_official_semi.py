@@ -16,9 +16,9 @@ from support import checkout
 from torch import nn
 
 from semalign import losses
-from semalign.engine.configure import build_config
 from semalign.methods import Backbone, Batch, find_method
 from semalign.models.backbone import BackboneSpec
+from semalign.setup.resolve import build_config
 
 CLASSES, LABELED = 7, 16
 

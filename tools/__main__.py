@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from semalign.cli import run_command
-from semalign.errors import unknown
+from semalign.errors import unknown_name
 
 
 def dispatch() -> None:
@@ -16,7 +16,7 @@ def dispatch() -> None:
         print(f"usage: semalign {{{','.join(names)}}} ...\nEach has a --help of its own.")
         return
     if name not in names:
-        raise unknown("command", name, names)
+        raise unknown_name("command", name, names)
     sys.argv[0] = f"semalign {name}"
     importlib.import_module(f"semalign.tools.{name}").main()
 

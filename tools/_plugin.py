@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from semalign.errors import SemAlignError, first_line
-from semalign.log import logger
+from semalign.utils.log import logger
 
 
 def required_plugin() -> ModuleType:

@@ -10,7 +10,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add_review_flags(parser, "audit.csv")
     args = parser.parse_args(argv)
     from semalign.figures import review  # torch is slow to import; --help should not wait
-    from semalign.fitting.stored_fit import StoredFit
+    from semalign.fitting.storage import StoredFit
 
     review.write_audit(StoredFit(args.run, args.root), args.output)
 

@@ -11,24 +11,24 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from semalign import escaping
+from semalign.benchmarking.step_time import Timing, time_command
 from semalign.cli import Parser, add_engine_flag, config_layers, positive, run_command
 from semalign.errors import SemAlignError, first_line
-from semalign.log import only_from
-from semalign.study.timing import Timing, time_command
 from semalign.tools import train
+from semalign.utils.log import log_level
+from semalign.utils.tables import format_csv, format_table
 
 _UNCOUNTED = ["", ""]
 
 
 def launch_cells(name: str, train_arguments: Sequence[str]) -> list[str]:
     """Only after all timing: a program's peak memory starts from its parent's, and this imports torch."""
-    from semalign.data.readers import read_dataset
-    from semalign.engine.configure import run_config
-    from semalign.study.launches import count_launches
+    from semalign.benchmarking.gpu_launches import count_launches
+    from semalign.data.registry import read_dataset
+    from semalign.setup.resolve import run_config
 
     try:
-        with only_from(logging.ERROR), tempfile.TemporaryDirectory() as output:
+        with log_level(logging.ERROR), tempfile.TemporaryDirectory() as output:
             cfg = run_config(*config_layers(*train.parse(train_arguments)), {"OUTPUT_DIR": output})
             return [str(count) for count in count_launches(cfg, read_dataset(cfg))]
     except (SemAlignError, RuntimeError) as error:  # the second, where torch itself needs a value
@@ -98,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     header += ["GPU operations", "Host copies"]
     counts = {name: launch_cells(name, arguments) for name, arguments in ours.items()}
     rows = [row + counts.get(row[0], _UNCOUNTED) for row in summary_rows(timings)]
-    print(escaping.as_csv(header, rows) if args.format == "csv" else escaping.table(header, rows, args.format))
+    print(format_csv(header, rows) if args.format == "csv" else format_table(header, rows, args.format))
 
 
 if __name__ == "__main__":

@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from semalign import escaping
 from semalign.cli import Parser, positive, run_command
-from semalign.log import only_from
+from semalign.utils.log import log_level
+from semalign.utils.tables import format_table
 
 
 def folder_and_size(text: str) -> tuple[Path, int]:
@@ -24,24 +24,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--second-run", nargs="+", type=positive, default=[], metavar="IMAGES", help="all cached")
     parser.add_argument("--format", choices=["text", "markdown"], default="text")
     args = parser.parse_args(argv)
-    from semalign.fitting.config import USUAL_BACKBONE  # torch is slow to import; --help should not wait
-    from semalign.study import fit_timing, fit_trials
+    from semalign.benchmarking.fit import Cut, measure_accuracy, time_cold_fit, time_warm_fit
+    from semalign.fitting.config import DEFAULT_BACKBONE  # torch is slow to import; --help should not wait
 
-    backbone = args.backbone or USUAL_BACKBONE
-    with only_from(logging.WARNING):
-        cuts = [fit_trials.Cut(folder, size, backbone) for folder, size in args.cuts]
-        columns = [fit_trials.measure(cut, [other for other in cuts if other is not cut], args.seeds) for cut in cuts]
+    backbone = args.backbone or DEFAULT_BACKBONE
+    with log_level(logging.WARNING):
+        cuts = [Cut(folder, size, backbone) for folder, size in args.cuts]
+        columns = [measure_accuracy(cut, [other for other in cuts if other is not cut], args.seeds) for cut in cuts]
     if names := list(dict.fromkeys(name for column in columns for name in column)):
         rows = [[name, *(f"{column[name]:.1f}" if name in column else "" for column in columns)] for name in names]
-        print(escaping.table(["Percent", *(str(folder) for folder, _ in args.cuts)], rows, args.format))
+        print(format_table(["Percent", *(str(folder) for folder, _ in args.cuts)], rows, args.format))
     for cut in cuts if args.first_run else []:
         with tempfile.TemporaryDirectory() as scratch:
             images = [Path(item.path) for item in cut.items]
-            whole, bare = fit_timing.first_run(images, cut.dataset.image_dir, backbone, Path(scratch))
+            whole, bare = time_cold_fit(images, cut.dataset.image_dir, backbone, Path(scratch))
         print(f"A first run on {len(images):,} images: {whole:.0f} s, {whole / bare:.2f} times their forward passes")
     for count in args.second_run:
         with tempfile.TemporaryDirectory() as scratch:
-            seconds, gigabytes = fit_timing.second_run(count, Path(scratch))
+            seconds, gigabytes = time_warm_fit(count, Path(scratch))
         print(f"A second run on {count:,} images: {seconds:.0f} s, {gigabytes:.1f} GB")
 
 

@@ -11,11 +11,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--output-dir", type=Path, default=Path("output/demo"), help="default: output/demo")
     args, pairs = parser.parse_with_pairs(argv)
     from semalign import api  # torch is slow to import; --help should not wait
-    from semalign.data.digits import draw_digits
+    from semalign.data.download.install.demo_digits import write_demo_digits
     from semalign.tools import visualize
 
     images, run = args.output_dir / "images", args.output_dir / "run"
-    draw_digits(images)
+    write_demo_digits(images)
     model = api.train(images, run, dataset="configs/datasets/demo.yaml", settings=pairs)
     visualize.main([str(run)])
     if model.result:

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from semalign.cli import Parser, run_command
-from semalign.data.download import download
-from semalign.data.sources import SOURCES
+from semalign.data.download.install import download
+from semalign.data.download.urls import DOWNLOADS
 from semalign.errors import SemAlignError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
-    parser.add_argument("names", nargs="+", type=str.lower, choices=["all", *SOURCES])
+    parser.add_argument("names", nargs="+", type=str.lower, choices=["all", *DOWNLOADS])
     parser.add_argument("--root", type=Path, default=Path("data"), help="default: data")
     parser.add_argument("--mirror", default="", metavar="URL", help="a server that has the same files by name")
     args = parser.parse_args(argv)
     failures = []
-    for name in SOURCES if "all" in args.names else args.names:
+    for name in DOWNLOADS if "all" in args.names else args.names:
         try:
             download(name, args.root.expanduser(), args.mirror)
         except SemAlignError as error:  # Drive refuses single files for a day; the others may still come

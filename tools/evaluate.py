@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from semalign.cli import Parser, run_command
-from semalign.config.tree import Settings
-from semalign.data.names import FOLDER
+from semalign.config.config import Settings
+from semalign.config.keys import FOLDER
 from semalign.errors import SemAlignError
-from semalign.log import only_from
+from semalign.utils.log import log_level
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -29,12 +29,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     root, table = (args.root or images.parent, images) if images.is_file() else (images, args.table)
     flags: Settings = {"DATASET.TABLE": table, "DATASET.TARGET_DOMAINS": args.target_domains}
     given = {"DATASET.NAME": FOLDER, "DATASET.ROOT": root} | {key: value for key, value in flags.items() if value}
-    from semalign.engine import scorecard  # torch is slow to import; --help should not wait
-    from semalign.engine.eval_only import evaluation_of
+    from semalign.evaluation.evaluator import (
+        evaluation_summary,  # torch is slow to import; --help should not wait
+        format_summary,
+    )
+    from semalign.evaluation.stored_model import evaluation_of
 
-    with only_from(logging.WARNING):
-        card = scorecard.scorecard(*evaluation_of(args.run, given | pairs))
-    print(json.dumps(card, indent=1) if args.format == "json" else scorecard.as_text(card))
+    with log_level(logging.WARNING):
+        card = evaluation_summary(*evaluation_of(args.run, given | pairs))
+    print(json.dumps(card, indent=1) if args.format == "json" else format_summary(card))
 
 
 if __name__ == "__main__":

@@ -17,10 +17,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     endings = [f".{args.format}"] if args.format else [".safetensors", ".onnx"]
     if output.suffix not in endings:
         raise SemAlignError(f"--output must end in {' or '.join(endings)}, unlike {output}.")
-    from semalign import api  # torch is slow to import; --help should not wait
     from semalign.inference import export
+    from semalign.inference.predictor import load  # torch is slow to import; --help should not wait
 
-    classifier = api.load(args.run, use_cuda=False).classifier
+    classifier = load(args.run, use_cuda=False).classifier
     output.parent.mkdir(parents=True, exist_ok=True)
     (export.write_onnx if output.suffix == ".onnx" else export.write_safetensors)(classifier, output)
     print(f"Wrote {output}")

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from semalign import escaping
 from semalign.cli import Parser, positive, run_command
-from semalign.errors import SemAlignError, some
+from semalign.errors import SemAlignError, escape_for_terminal, join_names
+from semalign.utils.tables import format_csv, format_csv_row
 
 _COLUMNS = ("path", "label", "probability", "unsure")
 _AS_TEXT = {True: "true", False: "false", None: ""}
@@ -21,13 +21,13 @@ def start_output(
     if style == "jsonl":
         return lambda *row: json.dumps(dict(zip(_COLUMNS, row, strict=True)))
     if style == "csv":
-        print(escaping.as_csv(_COLUMNS, []))
-        return lambda *row: escaping.csv_line([*row[:-1], _AS_TEXT[row[-1]]])
+        print(format_csv(_COLUMNS, []))
+        return lambda *row: format_csv_row([*row[:-1], _AS_TEXT[row[-1]]])
     texts = [["path", *map(str, paths)], ["label", *labels], ["probability"], ["unsure"]]
-    widths = [max(len(escaping.for_terminal(text)) for text in column) for column in texts]
+    widths = [max(len(escape_for_terminal(text)) for text in column) for column in texts]
 
     def line(*cells: str) -> str:
-        padded = (escaping.for_terminal(cell).ljust(width) for cell, width in zip(cells, widths, strict=True))
+        padded = (escape_for_terminal(cell).ljust(width) for cell, width in zip(cells, widths, strict=True))
         return "  ".join(padded).rstrip()
 
     print(line(*_COLUMNS), line(*("-" * width for width in widths)), sep="\n")
@@ -43,15 +43,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_intermixed_args(argv)
     places = [path.expanduser() for path in args.images]
     if missing := [path for path in places if not os.path.lexists(path)]:
-        raise SemAlignError(f"There is no file or folder {some(missing)}. Check the path.")
-    from semalign.api import load  # torch is slow to import; --help should not wait
-    from semalign.inference.prediction import images_at
+        raise SemAlignError(f"There is no file or folder {join_names(missing)}. Check the path.")
+    from semalign.inference.predictor import (
+        images_at,
+        load,  # torch is slow to import; --help should not wait
+    )
 
     # Each folder may have shifted on its own; files that were named one by one count as one set.
     sets = []
     for is_folder, group in itertools.groupby(places, Path.is_dir):
         if is_folder:
-            sets += [(f"The images in {some([place])}", images_at(place)) for place in group]
+            sets += [(f"The images in {join_names([place])}", images_at(place)) for place in group]
         else:
             sets.append(("The named images", list(group)))
     model = load(args.run)

@@ -5,15 +5,14 @@ from pathlib import Path
 
 from semalign.cli import Parser, run_command
 from semalign.errors import SemAlignError
-from semalign.files import write_text
-from semalign.log import logger
-from semalign.study import tables
-from semalign.study.csv_report import as_csv
-from semalign.study.notes import notes_on_selection
-from semalign.study.report_file import refuse_other_file
-from semalign.study.results import read_report
-from semalign.study.selection import RULES
-from semalign.study.summary import choose_baseline
+from semalign.reports import tables
+from semalign.reports.columns import read_report
+from semalign.reports.notes import notes_on_selection
+from semalign.reports.output import refuse_other_file, report_as_csv
+from semalign.reports.selection import RULES
+from semalign.reports.statistics import choose_baseline
+from semalign.utils.files import write_text
+from semalign.utils.log import logger
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -42,10 +41,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     axis = args.over or "labels"
     by = args.by if axis in ("labels", "sources") else [*args.by, axis]
     report = read_report(args.folders, by, args.targets, args.seeds, args.select)
-    columns, selection = report.columns, tables.selected(report)
+    columns, selection = report.columns, tables.selection_suffix(report)
     baseline = choose_baseline(columns, args.baseline)
     if args.format == "csv":
-        text = as_csv(report, baseline, per_target=args.per_target, per_seed=args.per_seed)
+        text = report_as_csv(report, baseline, per_target=args.per_target, per_seed=args.per_seed)
     else:
         chosen = list(tables.main_tables(report, baseline))
         chosen += [tables.target_table(column, selection) for column in columns if args.per_target]
@@ -56,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if report.unfinished and (args.format == "csv" or args.output):
         logger.warning(notes_on_selection(report)[-1])
     if args.plot:
-        from semalign.study.plot import write_plot  # matplotlib is slow to import
+        from semalign.reports.plot import write_plot  # matplotlib is slow to import
 
         write_plot(columns, axis, f"Accuracy (%){selection}", args.plot)
     if args.output:

@@ -11,7 +11,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--count", type=positive, default=30, help="default: 30")
     args = parser.parse_args(argv)
     from semalign.figures import review  # torch is slow to import; --help should not wait
-    from semalign.fitting.stored_fit import StoredFit
+    from semalign.fitting.storage import StoredFit
 
     review.write_suggestions(StoredFit(args.run, args.root), args.count, args.output)
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from semalign.cli import STOPS_WITH_STDIN, Parser, add_engine_flag, positive, run_command
-from semalign.data.readers import OUR_DATASETS, read_dataset
+from semalign.data.registry import BUILTIN_DATASETS, read_dataset
 from semalign.errors import SemAlignError
-from semalign.files import cache_root, locked
-from semalign.log import logger
 from semalign.tools import train
 from semalign.tools._plugin import plugin_for
+from semalign.utils.files import cache_root, folder_lock
+from semalign.utils.log import logger
 
 _AXES = ("trainers", "datasets", "labels_per_class", "targets", "seeds")
 
@@ -34,9 +34,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.slurm and args.launcher != "slurm":
         raise SemAlignError("--slurm goes with --launcher slurm.")
 
-    from semalign.study import local, slurm  # torch is slow to import; --help should not wait
-    from semalign.study.sweep import Sweep
-    from semalign.study.sweep_file import read_grid
+    from semalign.sweeps import (
+        local,  # torch is slow to import; --help should not wait
+        slurm,
+    )
+    from semalign.sweeps.spec import read_grid
+    from semalign.sweeps.sweep import Sweep
 
     slurm_parameters = slurm.job_parameters(args.slurm)
     grid = read_grid(args.sweep).narrowed(**{axis: getattr(args, axis) for axis in _AXES})
@@ -48,9 +51,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.dry_run:
         print(*(f"{state:8} {folder}" for folder, state in sweep.states.items()), f"{len(runs)} runs", sep="\n")
         return
-    plugin = None if sweep.datasets <= set(OUR_DATASETS) else plugin_for(args.engine)
+    plugin = None if sweep.datasets <= set(BUILTIN_DATASETS) else plugin_for(args.engine)
     read = plugin.read_under_dassl if plugin else read_dataset
-    with locked(sweep.folder):
+    with folder_lock(sweep.folder):
         logger.info(f"{len(runs)} runs, of which {len(runs) - len(sweep.unfinished)} are finished already")
         sweep.check_images(read)
         if stale := list(sweep.states.values()).count("to score"):

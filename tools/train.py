@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from semalign.cli import Parser, add_data_flags, add_engine_flag, config_layers, run_command
+from semalign.config.config import Settings
 from semalign.config.keys import FIT
-from semalign.config.layers import last_given
-from semalign.config.tree import Settings
+from semalign.config.merging import last_given
 from semalign.errors import SemAlignError
 from semalign.tools._plugin import plugin_for, required_plugin
 
@@ -36,33 +36,33 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Settings]:
 
 
 def train(args: argparse.Namespace, layers: list[Settings]) -> None:
-    from semalign.engine import builtin  # torch is slow to import; --help should not wait
-    from semalign.engine.configure import run_config
+    from semalign.setup.resolve import run_config
+    from semalign.training.trainer import train_builtin  # torch is slow to import; --help should not wait
 
     if plugin := plugin_for(args.engine):
         plugin.train_ours(layers, only_build=args.no_train)
     else:
-        builtin.train(run_config(*layers), only_build=args.no_train)
+        train_builtin(run_config(*layers), only_build=args.no_train)
 
 
 def fit(args: argparse.Namespace, layers: list[Settings]) -> None:
-    from semalign.fitting import run  # likewise
     from semalign.fitting.config import fit_config
+    from semalign.fitting.fit import run_fit  # likewise
 
     if args.no_train:
         fit_config(*layers)
     else:
-        run.fit(layers)
+        run_fit(layers)
 
 
 def evaluate(args: argparse.Namespace, layers: list[Settings]) -> None:
-    from semalign.engine import eval_only  # likewise
+    from semalign.evaluation.stored_model import eval_only  # likewise
 
     folder = model_dir(args, layers)
     if plugin := plugin_for(args.engine):
-        eval_only.evaluate(folder, args.load_epoch, layers, plugin.read_under_dassl, plugin.dassls_dataset_options())
+        eval_only(folder, args.load_epoch, layers, plugin.read_under_dassl, plugin.dassls_dataset_options())
     else:
-        eval_only.evaluate(folder, args.load_epoch, layers)
+        eval_only(folder, args.load_epoch, layers)
 
 
 def run_dassls_own(name: str, args: argparse.Namespace, layers: list[Settings]) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from semalign.cli import Parser, run_command
-from semalign.data.readers import OUR_DATASETS, read_dataset
-from semalign.escaping import for_terminal
+from semalign.data.registry import BUILTIN_DATASETS, read_dataset
+from semalign.errors import escape_for_terminal
 from semalign.runs.run import Run
 from semalign.tools._plugin import required_plugin
 
@@ -18,10 +18,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--root", help="where the images are now, if they have moved")
     args = parser.parse_args(argv)
     datasets = {Run(path).settings["DATASET.NAME"] for path in args.runs}
-    from semalign.figures.page import write_comparison, write_page  # torch is slow to import; --help should not wait
-    from semalign.figures.stored_run import StoredRun
+    from semalign.figures.plots import StoredRun
+    from semalign.figures.run_page import (
+        write_comparison,  # torch is slow to import; --help should not wait
+        write_page,
+    )
 
-    read = read_dataset if datasets <= set(OUR_DATASETS) else required_plugin().read_under_dassl
+    read = read_dataset if datasets <= set(BUILTIN_DATASETS) else required_plugin().read_under_dassl
     overrides = {"DATASET.ROOT": args.root} if args.root else {}
     runs = [StoredRun(path, overrides, read) for path in args.runs]
     if len(runs) == 1:
@@ -35,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     numbers = write_comparison(runs, folder)
     print(f"Compared them in {folder / 'curves.png'} and {folder / 'tsne.png'}")
     for name, sign in numbers.items():
-        print(f"There, {sign} is {for_terminal(name)}: no installed font has its letters.")
+        print(f"There, {sign} is {escape_for_terminal(name)}: no installed font has its letters.")
 
 
 if __name__ == "__main__":

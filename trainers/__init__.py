@@ -6,13 +6,12 @@ from dassl.config import get_cfg_default
 from dassl.engine import TRAINER_REGISTRY
 from yacs.config import CfgNode
 
+from semalign.config.config import flatten
 from semalign.config.option import Option
-from semalign.config.tree import flatten
-from semalign.engine.configure import translator_for
-from semalign.engine.dassl_config import RecordingNode, mark_as_defaults, start_recording
 from semalign.methods import all_methods
-
-from .host import MethodHost
+from semalign.setup.dassl_config import RecordingNode, mark_as_defaults, start_recording
+from semalign.setup.resolve import translator_for
+from semalign.trainers.trainer import MethodTrainer
 
 
 def register_trainers() -> None:
@@ -20,7 +19,7 @@ def register_trainers() -> None:
     for method in all_methods().values():
         name = method.dassl_name()
         trainer = globals().setdefault(
-            name, type(name, (MethodHost,), {"method_name": method.__name__, "__module__": __name__})
+            name, type(name, (MethodTrainer,), {"method_name": method.__name__, "__module__": __name__})
         )
         if name not in TRAINER_REGISTRY.registered_names():
             TRAINER_REGISTRY.register(trainer)
@@ -47,7 +46,7 @@ def extend_cfg(cfg: CfgNode) -> None:
 def _start_value(option: Option) -> Any:
     """yacs holds a key to the type of its first value, unless that is None. So None starts a key that takes several."""
     is_typed_as_int = isinstance(option.default, float) and option.default.is_integer()
-    takes_several = option.follows_data or is_typed_as_int or len(set(map(type, option.choices))) > 1
+    takes_several = option.depends_on_data or is_typed_as_int or len(set(map(type, option.choices))) > 1
     return None if takes_several else option.default
 
 

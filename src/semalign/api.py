@@ -4,18 +4,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from semalign.config.tree import flatten, read_dataset_settings, read_settings
+from semalign.config.config import flatten
+from semalign.config.files import read_dataset_settings, read_settings
 from semalign.data.benchmarks import dataset_config
-from semalign.devices import choose_device
-from semalign.engine import builtin
-from semalign.engine.configure import run_config
-from semalign.engine.runtime import callers_state_kept
-from semalign.fitting import distilling, run
 from semalign.fitting.config import class_settings, table_settings
-from semalign.inference.loading import load_model
-from semalign.inference.prediction import Model
-from semalign.log import transcript
+from semalign.fitting.distillation import teacher_settings
+from semalign.fitting.fit import run_fit
+from semalign.inference.predictor import Model, load
 from semalign.runs.run import STUDENT, Run
+from semalign.setup.resolve import run_config
+from semalign.training.trainer import train_builtin
+from semalign.utils.log import capture_log
+from semalign.utils.seeding import preserve_random_state
 
 
 def fit(
@@ -48,15 +48,15 @@ def fit(
         "MODEL.BACKBONE.NAME": backbone,
     }
     given = flatten(settings or {})
-    with transcript(), callers_state_kept():
+    with capture_log(), preserve_random_state():
         layers = [
             read_dataset_settings(dataset_config(str(dataset))),
             {key: value for key, value in arguments.items() if value is not None},
             class_settings(_words(classes)),
             table_settings(str(root), str(table or ""), _words(labels)),
-            distilling.teachers_settings(given) if distill else given,
+            teacher_settings(given) if distill else given,
         ]
-        fitted = run.fit(layers, labels_per_class, distill, given)
+        fitted = run_fit(layers, labels_per_class, distill, given)
     if distill:
         return load(Path(fitted.cfg.OUTPUT_DIR, STUDENT[0]), use_cuda=fitted.cfg.USE_CUDA)
     return Model(fitted.classifier, Run(fitted.cfg.OUTPUT_DIR).result_json)
@@ -92,20 +92,12 @@ def train(
         "DATASET.TARGET_DOMAINS": target_domains,
         "SEED": seed,
     }
-    with transcript(), callers_state_kept():
+    with capture_log(), preserve_random_state():
         cfg = run_config(
             read_settings(dataset_config(str(dataset))),
             read_settings(config_file) if config_file else {},
             {key: value for key, value in arguments.items() if value is not None},
             flatten(settings or {}),
         )
-        builtin.train(cfg)
+        train_builtin(cfg)
     return load(cfg.OUTPUT_DIR, use_cuda=cfg.USE_CUDA)
-
-
-def load(run: str | Path, *, epoch: int | None = None, use_cuda: bool = True) -> Model:
-    """The model of a run folder, or of an exported `.safetensors` file. Nothing else is needed, and no code is run.
-
-    `epoch` chooses a checkpoint that TRAIN.CHECKPOINT_FREQ has kept.
-    """
-    return load_model(run, epoch, choose_device(use_cuda))

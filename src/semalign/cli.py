@@ -11,10 +11,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from semalign.allocator import allow_tuning
-from semalign.config.tree import Settings, from_pairs, read_dataset_settings, read_settings
+from semalign.config.config import Settings
+from semalign.config.files import parse_key_value_pairs, read_dataset_settings, read_settings
 from semalign.errors import SemAlignError
-from semalign.log import transcript
+from semalign.utils.allocator import allow_tuning
+from semalign.utils.log import capture_log
 
 STOPS_WITH_STDIN = "SEMALIGN_STOPS_WITH_STDIN"  # set for a sweep's runs
 
@@ -52,7 +53,7 @@ class Parser(argparse.ArgumentParser):
             len(words),
         )
         args, rest = self.parse_known_args(words[:start])
-        return args, from_pairs(rest + words[start:])
+        return args, parse_key_value_pairs(rest + words[start:])
 
     def _needs_value(self, flag: str) -> bool:
         action = self._option_string_actions.get(flag)
@@ -124,7 +125,7 @@ def run_command(main: Callable[[], object]) -> None:
     logging.getLogger("semalign").propagate = False  # a library that configures the root logger must not silence us
     allow_tuning()
     try:
-        with transcript():
+        with capture_log():
             main()
     except SemAlignError as error:
         sys.exit(f"Error: {error}")

@@ -3,14 +3,17 @@
 import difflib
 from collections.abc import Collection, Iterable
 
-from semalign.escaping import for_terminal
+
+def escape_for_terminal(text: str) -> str:
+    """With control characters, and bytes that are not text, spelt out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 class SemAlignError(Exception):
     """A refusal. Its message names the cause and the cure; commands print it without a traceback."""
 
 
-def unknown(kind: str, name: str, choices: Collection[str]) -> SemAlignError:
+def unknown_name(kind: str, name: str, choices: Collection[str]) -> SemAlignError:
     by_lower_case = {choice.lower(): choice for choice in choices}
     closest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     message = f"Unknown {kind} '{name}'."
@@ -21,11 +24,11 @@ def unknown(kind: str, name: str, choices: Collection[str]) -> SemAlignError:
     return SemAlignError(message)
 
 
-def some(names: Iterable[object], most: int = 5) -> str:
+def join_names(names: Iterable[object], most: int = 5) -> str:
     """The first few names, and how many were left out."""
     listed = list(names)
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
-    return ", ".join(for_terminal(str(name)) for name in listed[:most]) + rest
+    return ", ".join(escape_for_terminal(str(name)) for name in listed[:most]) + rest
 
 
 def first_line(error: BaseException) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from semalign.augment import colour, geometry
-from semalign.augment.subsets import on_device_of
+from semalign.utils.devices import to_device
 
 # Each operation, and the range of its amount. Number 0 leaves an image as it is.
 _RECOLOURINGS = [
@@ -35,17 +35,17 @@ def random_operation(originals: Tensor, rng: np.random.Generator) -> Tensor:
     low, high = _RANGES[drawn].T
     # Sorted by operation, each one's images are a slice, and all the warps are one call.
     order = np.argsort(drawn, kind="stable")
-    images, amounts = originals[on_device_of(originals, order)], (low + shares * (high - low))[order]
+    images, amounts = originals[to_device(originals.device, order)], (low + shares * (high - low))[order]
     ends = np.bincount(drawn, minlength=len(_RANGES)).cumsum()
     slices = [slice(start, end) for start, end in itertools.pairwise(ends.tolist())]
     recoloured, warped = slices[: len(_RECOLOURINGS)], slices[len(_RECOLOURINGS) :]
 
-    amounts_on_device = on_device_of(images, amounts)
+    amounts_on_device = to_device(images.device, amounts)
     for (recolour, *_), rows in zip(_RECOLOURINGS, recoloured, strict=True):
         if rows.stop > rows.start:
             images[rows] = recolour(images[rows], amounts_on_device[rows])
     height, width = images.shape[2:]
     matrices = [matrix(amounts[rows], height, width) for (matrix, *_), rows in zip(_WARPS, warped, strict=True)]
     if (first := warped[0].start) < len(images):
-        images[first:] = geometry.warp(images[first:], on_device_of(images, np.concatenate(matrices)))
-    return images[on_device_of(images, order.argsort())]
+        images[first:] = geometry.warp(images[first:], to_device(images.device, np.concatenate(matrices)))
+    return images[to_device(images.device, order.argsort())]

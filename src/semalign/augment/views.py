@@ -1,15 +1,19 @@
-"""The weak and the strong view: Dassl's transforms by name, in Dassl's fixed order."""
+"""The weak and the strong view: Dassl's transforms by name, in Dassl's fixed order.
 
-from collections.abc import Collection, Mapping
+Applying an operation to the images that drew it.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from semalign.augment import geometry
 from semalign.augment.randaugment import random_operation
-from semalign.augment.subsets import apply_where, on_device_of
+from semalign.utils.devices import to_device
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,16 @@ class View:
                 images = random_operation(images, rng)
         if "cutout" in self.transforms:
             for _ in range(self.holes):
-                rows, columns = (on_device_of(images, rng.integers(side, size=count)) for side in (height, width))
+                rows, columns = (to_device(images.device, rng.integers(side, size=count)) for side in (height, width))
                 images = geometry.cutout(images, rows, columns, self.hole_side)
         return images
+
+
+def apply_where(
+    images: Tensor, chosen: NDArray[np.bool_], operation: Callable[..., Tensor], *draws: NDArray[np.generic]
+) -> None:
+    """Replace the chosen images, in place, with `operation(those images, *their draws)`."""
+    if chosen.any():
+        rows = to_device(images.device, np.flatnonzero(chosen))
+        changed = operation(images[rows], *(to_device(images.device, values[chosen]) for values in draws))
+        images[rows] = changed

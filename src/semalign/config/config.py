@@ -9,8 +9,33 @@ from typing import Any
 from yacs.config import CfgNode
 
 from semalign.config.option import AUTO, Option, is_in_effect
-from semalign.config.tree import Settings, frozen
-from semalign.files import FORMATS
+from semalign.utils.files import FORMATS
+
+Settings = dict[str, Any]
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, leaf = key.split(".")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = value
+    return tree
+
+
+def to_cfg_node(flat: Mapping[str, Any]) -> CfgNode:
+    cfg = CfgNode(nest(flat))
+    cfg.freeze()
+    return cfg
 
 
 class Origin(Enum):
@@ -46,7 +71,7 @@ class Config:
     @cached_property
     def node(self) -> CfgNode:
         """The values as a frozen yacs node, which is what a method and Dassl's classes take."""
-        return frozen(self.values)
+        return to_cfg_node(self.values)
 
     def origin(self, key: str) -> Origin:
         return self.origins.get(key, Origin.DEFAULT)

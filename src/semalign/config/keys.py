@@ -9,7 +9,7 @@ EXACT = "exact"  # DATASET.SEPARATE_COPIES, for files with equal bytes alone
 _TRAIN_AND_FIT = Scope.TRAIN | Scope.FIT
 _EVERY_COMMAND = _TRAIN_AND_FIT | Scope.EVALUATE
 _DECODING = _EVERY_COMMAND | Scope.DATA
-READING = _DECODING | Scope.DASSL  # the scope of the keys that the readers of datasets honour
+READER_SCOPE = _DECODING | Scope.DASSL  # the scope of the keys that the readers of datasets honour
 
 # The seven of CLIP's eighty that RISE uses, which the paper cites.
 TEMPLATES = (
@@ -26,37 +26,6 @@ PROMPT_OPTIONS = {
     "DESCRIPTIONS": Option("", "a YAML file of sentences for each class, used in their place", is_location=True),
 }
 FIT_OPTIONS = under("TRAINER.FIT", with_fields(PROMPT_OPTIONS, scope=Scope.FIT, refit_may_change=True))
-
-
-def optimizer_options(learning_rate: float, max_epoch: int = 0) -> dict[str, Option]:
-    """Dassl's OPTIM node. A `max_epoch` of 0 follows OPTIM.MAX_EPOCH."""
-    sgd, adam, steps = ("NAME", "sgd"), ("NAME", "adam", "adamw"), ("LR_SCHEDULER", "single_step", "multi_step")
-    return {
-        "NAME": Option("sgd", "optimiser", choices=("sgd", "adam", "adamw")),
-        "LR": Option(learning_rate, "learning rate at the start", minimum=0),
-        "MAX_EPOCH": Option(
-            max_epoch,
-            "epochs; in a trainer's node, 0 follows this one",
-            minimum=min(max_epoch, 1),
-            role=Role.BUDGET if max_epoch else Role.METHOD,
-        ),
-        "WEIGHT_DECAY": Option(5e-4, "on every parameter", minimum=0),
-        "MOMENTUM": Option(0.9, "of SGD", minimum=0, maximum=1, only_if=sgd),
-        "SGD_NESTEROV": Option(False, "Nesterov momentum", only_if=sgd),
-        "ADAM_BETA1": Option(0.9, "of Adam", minimum=0, maximum=0.999999, only_if=adam),
-        "ADAM_BETA2": Option(0.999, "of Adam", minimum=0, maximum=0.999999, only_if=adam),
-        "LR_SCHEDULER": Option(
-            "cosine",
-            "stepped once an epoch; but cosine_steps falls to zero over the run's steps, and other nodes follow it",
-            choices=("cosine", "cosine_steps", "single_step", "multi_step"),
-        ),
-        "STEPSIZE": Option((-1,), "epochs at which a step schedule drops", item=int, only_if=steps),
-        "GAMMA": Option(0.1, "factor of each drop", minimum=0, only_if=steps),
-        "WARMUP_EPOCH": Option(-1, "epochs of warm-up before the schedule starts"),
-        "WARMUP_TYPE": Option("linear", "shape of the warm-up", choices=("linear", "constant")),
-        "WARMUP_CONS_LR": Option(1e-5, "rate of a constant warm-up", minimum=0, only_if=("WARMUP_TYPE", "constant")),
-        "WARMUP_MIN_LR": Option(1e-5, "first rate of a linear warm-up", minimum=0, only_if=("WARMUP_TYPE", "linear")),
-    }
 
 
 _INPUT = {
@@ -87,7 +56,7 @@ _INPUT = {
         (),
         "black and white in deep images that declare no depth",
         item=float,
-        follows_data=True,
+        depends_on_data=True,
         scope=_DECODING,
         role=Role.ROW,
         refit_may_change=True,
@@ -111,7 +80,7 @@ _TASK = {
     "NUM_LABELED": Option(-1, "labels in all; -1 is 10 a class and domain on a benchmark, and all in a folder"),
 }
 _FOLDER = {
-    "LAYOUT": Option(AUTO, "SSDGFolder: what each level of folders is, as in `class/domain`", follows_data=True),
+    "LAYOUT": Option(AUTO, "SSDGFolder: what each level of folders is, as in `class/domain`", depends_on_data=True),
     "SUFFIXES": Option((), "SSDGFolder: take only files with these endings; empty is any image"),
     "TABLE": Option(
         "", "SSDGFolder: a table of path, label and domain, in place of the folders", is_location=True, under_root=True
@@ -155,7 +124,7 @@ _READER = {
     ),
 }
 _DATASET = {
-    **with_fields(_READER, scope=READING),
+    **with_fields(_READER, scope=READER_SCOPE),
     "ALL_AS_UNLABELED": Option(False, "add the labeled images to the unlabeled pool", role=Role.TASK),
     "SKIP_UNREADABLE": Option(
         False,
@@ -172,9 +141,11 @@ _DATALOADER = {
         "SeqDomainSampler",
         "a BatchNorm group for each source; RandomSampler pools them",
         choices=("SeqDomainSampler", "RandomSampler"),
-        follows_data=True,
+        depends_on_data=True,
     ),
-    "TRAIN_X.BALANCED": Option(False, "draw the classes equally, and give rare ones a wider margin", follows_data=True),
+    "TRAIN_X.BALANCED": Option(
+        False, "draw the classes equally, and give rare ones a wider margin", depends_on_data=True
+    ),
     "TRAIN_X.EVERY_LABEL": Option(False, "train on the labels that the split hides too, as a reference", role=Role.ROW),
     "TRAIN_U.SAME_AS_X": Option(True, "as many unlabeled images as labeled ones", role=Role.BUDGET),
     "TRAIN_U.BATCH_SIZE": Option(
@@ -231,7 +202,7 @@ _TRAIN = {
         role=Role.BUDGET,
     ),
     "EPOCH_STEPS": Option(
-        0, "steps in an epoch; 0 leaves it to `COUNT_ITER`", minimum=0, follows_data=True, role=Role.BUDGET
+        0, "steps in an epoch; 0 leaves it to `COUNT_ITER`", minimum=0, depends_on_data=True, role=Role.BUDGET
     ),
     "CHECKPOINT_SECONDS": Option(
         300.0, "also save within an epoch, this often; 0 is never", minimum=0, changes_result=False
@@ -250,13 +221,47 @@ _TEST = {
     ),
 }
 
+FOLDER = "SSDGFolder"  # DATASET.NAME of own images
+
+
+def optimizer_options(learning_rate: float, max_epoch: int = 0) -> dict[str, Option]:
+    """Dassl's OPTIM node. A `max_epoch` of 0 follows OPTIM.MAX_EPOCH."""
+    sgd, adam, steps = ("NAME", "sgd"), ("NAME", "adam", "adamw"), ("LR_SCHEDULER", "single_step", "multi_step")
+    return {
+        "NAME": Option("sgd", "optimiser", choices=("sgd", "adam", "adamw")),
+        "LR": Option(learning_rate, "learning rate at the start", minimum=0),
+        "MAX_EPOCH": Option(
+            max_epoch,
+            "epochs; in a trainer's node, 0 follows this one",
+            minimum=min(max_epoch, 1),
+            role=Role.BUDGET if max_epoch else Role.METHOD,
+        ),
+        "WEIGHT_DECAY": Option(5e-4, "on every parameter", minimum=0),
+        "MOMENTUM": Option(0.9, "of SGD", minimum=0, maximum=1, only_if=sgd),
+        "SGD_NESTEROV": Option(False, "Nesterov momentum", only_if=sgd),
+        "ADAM_BETA1": Option(0.9, "of Adam", minimum=0, maximum=0.999999, only_if=adam),
+        "ADAM_BETA2": Option(0.999, "of Adam", minimum=0, maximum=0.999999, only_if=adam),
+        "LR_SCHEDULER": Option(
+            "cosine",
+            "stepped once an epoch; but cosine_steps falls to zero over the run's steps, and other nodes follow it",
+            choices=("cosine", "cosine_steps", "single_step", "multi_step"),
+        ),
+        "STEPSIZE": Option((-1,), "epochs at which a step schedule drops", item=int, only_if=steps),
+        "GAMMA": Option(0.1, "factor of each drop", minimum=0, only_if=steps),
+        "WARMUP_EPOCH": Option(-1, "epochs of warm-up before the schedule starts"),
+        "WARMUP_TYPE": Option("linear", "shape of the warm-up", choices=("linear", "constant")),
+        "WARMUP_CONS_LR": Option(1e-5, "rate of a constant warm-up", minimum=0, only_if=("WARMUP_TYPE", "constant")),
+        "WARMUP_MIN_LR": Option(1e-5, "first rate of a linear warm-up", minimum=0, only_if=("WARMUP_TYPE", "linear")),
+    }
+
+
 SHARED_OPTIONS = {
     "SEED": Option(
         1,
         "`--seed`: decides the labels, the batches and the first weights",
         minimum=0,
         maximum=2**32 - 1,
-        scope=READING & ~Scope.EVALUATE,
+        scope=READER_SCOPE & ~Scope.EVALUATE,
         role=Role.STATED,
     ),
     "OUTPUT_DIR": Option(
@@ -283,3 +288,8 @@ def role_of(key: str) -> Role:
     if key in SHARED_OPTIONS:
         return SHARED_OPTIONS[key].role
     return Role.METHOD if key.startswith("TRAINER.") else Role.TASK
+
+
+def short_key(key: str) -> str:
+    """Without the trainer's node, which a row's name already tells."""
+    return key.split(".", 2)[2] if key.startswith("TRAINER.") and key.count(".") > 1 else key

@@ -54,7 +54,7 @@ class Option:
     is_location: bool = False  # names a file whose content, not whose place, decides the result
     under_root: bool = False  # that file may also lie under --root
     only_if: tuple[Any, ...] = ()  # another key of the same node, then the values at which this key has an effect
-    follows_data: bool = False  # also takes `auto`, which the run decides from its images
+    depends_on_data: bool = False  # also takes `auto`, which the run decides from its images
     scope: Scope = Scope.TRAIN
     role: Role = Role.METHOD
     is_stored: bool = True  # False: the value holds for one command, and the next does not inherit it
@@ -63,11 +63,11 @@ class Option:
 
     def parse(self, key: str, value: Any) -> Any:
         """The value in this option's type, from YAML, the command line or Python."""
-        if self.follows_data and value == AUTO:
+        if self.depends_on_data and value == AUTO:
             return AUTO
         if self.choices:
             for choice in self.choices:
-                if str(choice).lower() == str(value).lower() or choice == typed(value):
+                if str(choice).lower() == str(value).lower() or choice == parse_scalar(value):
                     return choice
             reason = f" ({self.help})" if len(self.choices) == 1 else ""
             raise SemAlignError(f"{key} cannot be {value!r}. It takes: {', '.join(map(repr, self.choices))}{reason}.")
@@ -94,10 +94,10 @@ class Option:
         return kind(number)
 
 
-def typed(value: Any) -> Any:
+def parse_scalar(value: Any) -> Any:
     """Text as the number or the switch that YAML takes it for."""
     if isinstance(value, list):
-        return [typed(item) for item in value]
+        return [parse_scalar(item) for item in value]
     with suppress(yaml.YAMLError, ValueError, RecursionError):
         if isinstance(value, str) and isinstance(parsed := yaml.safe_load(value), int | float):
             return parsed

@@ -1,18 +1,30 @@
 """The four benchmarks, in Dassl's layouts."""
 
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
-from semalign.data.dataset import Dataset, Item, choose_domains, report_gaps
-from semalign.data.listing import find_images, read_list, wrong_layout
+from semalign.data.dataset import Dataset, Item
+from semalign.data.images.listing import clean_path, find_images
 from semalign.data.request import DataRequest
-from semalign.data.splits import draw_split, labels_per_class, read_split, split_name, store_split
-from semalign.errors import SemAlignError, unknown
+from semalign.data.splits import (
+    draw_split,
+    labels_per_class,
+    leave_domains_out,
+    read_split,
+    split_name,
+    store_split,
+    warn_about_missing_classes,
+)
+from semalign.errors import SemAlignError, unknown_name
+from semalign.utils import limits
+from semalign.utils.files import read_text
 
-USUAL_LABELS = 10  # for each class and source, where DATASET.NUM_LABELED does not say
+DEFAULT_LABELS_PER_CLASS = 10  # for each class and source, where DATASET.NUM_LABELED does not say
 
 Parts = dict[tuple[str, str], list[Item]]  # by domain, and "train" or "val"
+_LIST_ROW = re.compile(r"(?P<path>.+)[\s;,](?P<label>\d{1,9})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +51,7 @@ class Benchmark(ABC):
     def read(self, request: DataRequest) -> Dataset:
         if len(request.target_domains) == 0:
             raise SemAlignError(f"{self.title} needs --target-domains. Choose from: {', '.join(self.domains)}.")
-        sources, targets = choose_domains(self.domains, request.source_domains, request.target_domains)
+        sources, targets = leave_domains_out(self.domains, request.source_domains, request.target_domains)
         folder = Path(request.root).expanduser().absolute() / self.folder
         if not folder.is_dir():
             raise SemAlignError(f"{self.title} is not at {folder}. {self.download_hint}")
@@ -47,9 +59,13 @@ class Benchmark(ABC):
         pool = [item for domain in sources for item in parts[domain, "train"]]
         val = [item for domain in sources for item in parts[domain, "val"]]
         test = [item for domain in targets for item in parts[domain, "train"] + parts[domain, "val"]]
-        report_gaps(pool + test, class_names)
+        warn_about_missing_classes(pool + test, class_names)
 
-        labels = request.num_labeled if request.num_labeled >= 0 else USUAL_LABELS * len(sources) * len(class_names)
+        labels = (
+            request.num_labeled
+            if request.num_labeled >= 0
+            else DEFAULT_LABELS_PER_CLASS * len(sources) * len(class_names)
+        )
         split_dir = Path(request.split_dir).expanduser().absolute() if request.split_dir else folder / self.split_folder
         split_file = split_dir / split_name(self.domains, sources, targets, labels, request.seed)
         if split_file.exists():
@@ -173,5 +189,25 @@ def dataset_config(name: str) -> str:
     files = {each.key: f"configs/datasets/ssdg_{each.key}.yaml" for each in BENCHMARKS.values()}
     files |= {name: f"configs/datasets/{name}.yaml" for name in ("folder", "folder_paper")}
     if name.lower() not in files and not name.endswith((".yaml", ".yml")):
-        raise unknown("dataset", name, files)
+        raise unknown_name("dataset", name, files)
     return files.get(name.lower(), name)
+
+
+def read_list(path: Path) -> list[tuple[str, int]]:
+    """The `path label` lines of a list."""
+    rows = []
+    for number, line in enumerate(read_text(path, limits.LIST_BYTES).split("\n"), start=1):
+        if not line.strip():
+            continue
+        if not (row := _LIST_ROW.fullmatch(line.strip())):
+            raise SemAlignError(f"{path}, line {number}: expected `path label`, found {line[:80]!r}.")
+        rows.append((clean_path(row["path"].rstrip(" ;,")), int(row["label"])))
+    if not rows:
+        raise SemAlignError(f"The list {path} is empty. Get a fresh copy.")
+    return rows
+
+
+def wrong_layout(folder: Path, expected: str, cure: str) -> SemAlignError:
+    images = find_images(folder)
+    found = images[0] if images else "no images"
+    return SemAlignError(f"Unexpected layout in {folder}. Expected: {expected}  Found: {found}\n{cure}")

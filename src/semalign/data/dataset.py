@@ -6,12 +6,54 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from semalign.data.given_labels import GivenLabels
-from semalign.data.identities import Identities
-from semalign.errors import SemAlignError, some, unknown
-from semalign.log import logger
+from semalign.data.duplicates.identities import Identities
+from semalign.errors import SemAlignError
+from semalign.utils import limits
+from semalign.utils.files import FORMATS, check_format, read_json, write_json
+
+LABELS_FILE = "labels.json"  # in a run folder
+
+LabelsByPath = dict[str, str]  # a table's filled rows: the label by the path, both as they are written
 
 NO_LABEL = -1
+ONE_DOMAIN = "all"
+
+
+class ExtraLabel(NamedTuple):
+    path: str  # where the image was when it got the label
+    digest: str
+    label: str  # empty: the label was taken away
+    replaces: list[str]  # the labels that the folders or the table gave the image then
+    signature: str  # in Base64, to know the image when it has been resized or saved again
+
+
+@dataclass(frozen=True)
+class ExtraLabels:
+    labels: list[ExtraLabel] = field(default_factory=list)
+    tables: dict[str, LabelsByPath] = field(default_factory=dict)  # by absolute path, each as it was last read
+
+    def write(self, file: Path, run: Path, root: Path) -> None:
+        places = {"run": str(run.absolute()), "root": str(root)}
+        write_json(
+            file, {"format": FORMATS["run folder"], **places, "labels": self.labels, "tables": self.tables}, None
+        )
+
+    @classmethod
+    def read(cls, file: Path, root: Path) -> "ExtraLabels":
+        """A table that lay in the run folder, or among the images, is sought where those are now."""
+        content = read_json(file, limits.LIST_BYTES)
+        check_format("run folder", content.get("format"), file)
+
+        def moved(table: Path) -> Path:
+            if table.is_relative_to(content["run"]):
+                return file.parent.absolute() / table.relative_to(content["run"])
+            return root / table.relative_to(content["root"]) if table.is_relative_to(content["root"]) else table
+
+        try:
+            tables = {str(moved(Path(table))): dict(rows) for table, rows in content["tables"].items()}
+            return cls([ExtraLabel(*row) for row in content["labels"]], tables)
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise SemAlignError(f"{file} is damaged. Move it away, and give its tables again.") from None
 
 
 class Item(NamedTuple):
@@ -33,7 +75,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Copies:
+class Duplicates:
     """What was done about the files that are a copy of another, or share a group with one."""
 
     of_target: list[Item] = field(default_factory=list)  # source images, left out
@@ -72,11 +114,11 @@ class Dataset:
     is_benchmark: bool = False
     layout: str = ""  # of a folder, as it was read
     content: str = ""  # of a folder: one digest of all its images and labels, whichever are sources
-    copies: Copies = field(default_factory=Copies)
-    passed_over: list[str] = field(default_factory=list)  # files that are no images
+    duplicates: Duplicates = field(default_factory=Duplicates)
+    non_images: list[str] = field(default_factory=list)  # files that are no images
     skipped: list[Item] = field(default_factory=list)  # images that cannot be read
     identities: Identities = field(default_factory=Identities)
-    given_labels: GivenLabels = field(default_factory=GivenLabels)  # from DATASET.MORE_LABELS
+    extra_labels: ExtraLabels = field(default_factory=ExtraLabels)  # from DATASET.MORE_LABELS
     added_labels: int = 0  # how many of those joined the split's labeled images after it was drawn
     seen: SeenImages = SeenImages()  # what the stored model, or the run's first weights, have learnt from
     seen_paths: frozenset[str] = frozenset()  # the files here that are such an image, a copy, or of such a group
@@ -88,7 +130,7 @@ class Dataset:
 
     @property
     def left_out(self) -> list[Item]:
-        return self.copies.of_target + self.copies.of_held_out + self.skipped
+        return self.duplicates.of_target + self.duplicates.of_held_out + self.skipped
 
     def without(self, unreadable: Collection[str]) -> "Dataset":
         def kept(items: list[Item]) -> list[Item]:
@@ -102,7 +144,7 @@ class Dataset:
 
 
 @dataclass(frozen=True)
-class Undivided:
+class UnsplitDataset:
     """What a reader other than a benchmark's has found, before `division.divide` makes a dataset of it.
 
     All training images are in `dataset.split.labeled`, with a label or without, but for any that the data itself
@@ -117,29 +159,3 @@ class Undivided:
 
 def with_labels(items: Iterable[Item]) -> list[Item]:
     return [item for item in items if item.label != NO_LABEL]
-
-
-def choose_domains(
-    domains: Sequence[str], sources: Sequence[str], targets: Sequence[str]
-) -> tuple[list[str], list[str]]:
-    """Sources and targets in the dataset's own order, so that the order typed changes nothing."""
-    for name in [*sources, *targets]:
-        if name not in domains:
-            raise unknown("domain", name, domains)
-    others = [name for name in domains if name not in targets]
-    if both := [name for name in targets if name in sources]:
-        raise SemAlignError(f"{some(both)} is both a source and the target. Choose sources from: {some(others, 20)}.")
-    if not others:
-        raise SemAlignError("Every domain is a target, so none is left to train on. Name fewer --target-domains.")
-    return [name for name in others if name in sources or not sources], [name for name in domains if name in targets]
-
-
-def report_gaps(items: Iterable[Item], class_names: Sequence[str]) -> None:
-    """Say which classes a domain lacks; they keep their numbers."""
-    present: dict[str, set[int]] = {}
-    for item in items:
-        if item.label != NO_LABEL:
-            present.setdefault(item.domain, set()).add(item.label)
-    for domain, labels in present.items():
-        if missing := [name for label, name in enumerate(class_names) if label not in labels]:
-            logger.warning(f"{domain} has no image of class {some(missing)}.")

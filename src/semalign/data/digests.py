@@ -14,10 +14,10 @@ from typing import IO
 
 from tqdm import tqdm
 
-from semalign import limits
-from semalign.data.by_content import read_checked, write_checked
+from semalign.data.content_cache import read_checked, write_checked
 from semalign.errors import SemAlignError
-from semalign.files import cache_dir, digest_of, waiting_for
+from semalign.utils import limits
+from semalign.utils.files import cache_dir, file_lock, json_digest
 
 NO_DIGEST = ""  # of a file that is missing, empty or unreadable: it is a copy of nothing
 
@@ -96,7 +96,7 @@ def _stamp(status: os.stat_result) -> str:
 
 
 def _index_of(folder: Path) -> Path:
-    return cache_dir("digests") / f"{digest_of(str(folder))}.json"
+    return cache_dir("digests") / f"{json_digest(str(folder))}.json"
 
 
 def _forget(path: Path) -> None:
@@ -110,7 +110,7 @@ def file_digests(folder: Path, paths: Iterable[str], *, use_cache: bool = True) 
     if not use_cache:
         return _digests(folder, paths, {})[0]
     index = _index_of(folder)
-    with waiting_for(index.with_suffix(".lock")):
+    with file_lock(index.with_suffix(".lock")):
         known = read_checked(index) or {}
         digests, learnt = _digests(folder, paths, known)
         if learnt:

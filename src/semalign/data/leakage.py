@@ -10,18 +10,20 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from semalign.config.keys import EXACT
-from semalign.data.dataset import NO_LABEL, Copies, Dataset, Item, SeenImages, Split, with_labels
-from semalign.data.duplicates import match
-from semalign.data.identities import Identities, signatures_by_digest
+from semalign.data.dataset import NO_LABEL, Dataset, Duplicates, Item, SeenImages, Split, with_labels
+from semalign.data.duplicates.identities import Identities, signatures_by_digest
+from semalign.data.duplicates.search import match_duplicates
 from semalign.data.request import DataRequest
-from semalign.errors import some
-from semalign.files import digest_of
-from semalign.log import logger
+from semalign.errors import join_names
+from semalign.utils.files import json_digest
+from semalign.utils.log import logger
 
 Measure = Literal["target", "test", "held_out"]  # an unseen domain, the data's own test part, or held-out source images
 
 
-def set_apart(items: list[Item], others: Iterable[Item], identities: Identities) -> tuple[list[Item], list[Item]]:
+def split_by_overlap(
+    items: list[Item], others: Iterable[Item], identities: Identities
+) -> tuple[list[Item], list[Item]]:
     """The items that share no cluster with any of the others, and those that do."""
     return _split_by(items, {identities.cluster(item.path) for item in others}, identities)
 
@@ -31,7 +33,7 @@ def _split_by(items: list[Item], clusters: Collection[str], identities: Identiti
     return [item for item in items if identities.cluster(item.path) not in clusters] if linked else items, linked
 
 
-def one_label_each(parts: list[list[Item]], identities: Identities) -> tuple[list[list[Item]], list[Item]]:
+def drop_conflicting_labels(parts: list[list[Item]], identities: Identities) -> tuple[list[list[Item]], list[Item]]:
     """The parts without the labels of any image that they give two, and the items that had such a label."""
     labeled = with_labels(item for part in parts for item in part)
     label_of: dict[str, int] = {}
@@ -44,15 +46,17 @@ def one_label_each(parts: list[list[Item]], identities: Identities) -> tuple[lis
     return settled, [item for item in labeled if identities.image(item.path) in disputed]
 
 
-def separate(dataset: Dataset) -> Dataset:
+def remove_leaks(dataset: Dataset) -> Dataset:
     """Give each image one label, and leave out of the sources every copy of a target image and every group of one."""
     identities, split = dataset.identities, dataset.split
-    sources, disputed = one_label_each([split.labeled, split.unlabeled, dataset.val], identities)
-    (target,), disputed_in_target = one_label_each([dataset.test], identities)
-    (labeled, unlabeled, val), leaked = zip(*(set_apart(part, target, identities) for part in sources), strict=True)
-    copies = Copies(of_target=[item for part in leaked for item in part], two_labels=disputed + disputed_in_target)
+    sources, disputed = drop_conflicting_labels([split.labeled, split.unlabeled, dataset.val], identities)
+    (target,), disputed_in_target = drop_conflicting_labels([dataset.test], identities)
+    (labeled, unlabeled, val), leaked = zip(
+        *(split_by_overlap(part, target, identities) for part in sources), strict=True
+    )
+    copies = Duplicates(of_target=[item for part in leaked for item in part], two_labels=disputed + disputed_in_target)
     split = Split(labeled, unlabeled, split.origin)
-    return replace(dataset, split=split, val=with_labels(val), test=with_labels(target), copies=copies)
+    return replace(dataset, split=split, val=with_labels(val), test=with_labels(target), duplicates=copies)
 
 
 def without_hidden_labels(dataset: Dataset) -> Dataset:
@@ -61,20 +65,20 @@ def without_hidden_labels(dataset: Dataset) -> Dataset:
     return replace(dataset, split=replace(dataset.split, unlabeled=unlabeled))
 
 
-def with_seen(dataset: Dataset, seen: SeenImages, request: DataRequest) -> Dataset:
+def mark_seen_images(dataset: Dataset, seen: SeenImages, request: DataRequest) -> Dataset:
     """The dataset, knowing which of its files a stored model has learnt from, under whatever name or size."""
     digests, groups = set(seen.digests), dataset.identities.groups
     if digests and request.separate_copies != EXACT and not dataset.is_benchmark:
         scored = {i.path: dataset.digests[i.path] for i in dataset.val + dataset.test}
         new = {path: digest for path, digest in scored.items() if digest not in digests}
-        digests.update(match(signatures_by_digest(dataset.image_dir, new, request), seen.signatures()))
+        digests.update(match_duplicates(signatures_by_digest(dataset.image_dir, new, request), seen.signatures()))
     paths = {path for path, digest in dataset.digests.items() if digest in digests or groups.get(path) in seen.groups}
     paths |= {path for path, names in dataset.identities.possible_groups.items() if seen.groups.intersection(names)}
     return replace(dataset, seen=dataset.seen | seen, seen_paths=dataset.seen_paths | paths)
 
 
 @dataclass(frozen=True)
-class Scorable:
+class ScorableImages:
     """The images that a model may be scored on."""
 
     val: list[Item]
@@ -89,7 +93,7 @@ class Scorable:
         return self.val if self.measure == "held_out" else self.test
 
 
-def scorable(dataset: Dataset, test_split: str = "test") -> Scorable:
+def scorable(dataset: Dataset, test_split: str = "test") -> ScorableImages:
     """The held-out and the test images, less all that the model has learnt from. `test_split` is TEST.SPLIT."""
     identities = dataset.identities
     learnt = {identities.cluster(path) for path in (*dataset.seen_paths, *(item.path for item in dataset.train))}
@@ -107,32 +111,32 @@ def scorable(dataset: Dataset, test_split: str = "test") -> Scorable:
         name += f", less {len(seen):,} that the model trained on"
     if not dataset.seen.is_complete:
         name += ", which may include training images: the overlap with them is unknown"
-    return Scorable(val, test, measure, name, seen, not dataset.seen.is_complete)
+    return ScorableImages(val, test, measure, name, seen, not dataset.seen.is_complete)
 
 
 def scored_on(dataset: Dataset, test_split: str) -> dict[str, Any]:
     """All that a finished model's scores depend on. A result stands for as long as this does."""
     images = scorable(dataset, test_split)
-    parts = [contents_of(part, dataset) for part in (images.test, images.val)]
-    return {"images": len(images.reported), "sha256": digest_of([parts, dataset.content])}
+    parts = [image_contents(part, dataset) for part in (images.test, images.val)]
+    return {"images": len(images.reported), "sha256": json_digest([parts, dataset.content])}
 
 
-def contents_of(items: Iterable[Item], dataset: Dataset) -> list[tuple[str, int]]:
+def image_contents(items: Iterable[Item], dataset: Dataset) -> list[tuple[str, int]]:
     """Each image's digest and label, in an order that does not depend on the files' names."""
     return sorted((dataset.digests[item.path], item.label) for item in items)
 
 
-def kept_copies(items: Iterable[Item], dataset: Dataset) -> list[tuple[Item, Item]]:
+def kept_duplicates(items: Iterable[Item], dataset: Dataset) -> list[tuple[Item, Item]]:
     """Each of these with a training image of equal bytes. Only a benchmark, or SEPARATE_COPIES False, leaves any."""
     trained = {digest: item for item in dataset.train if (digest := dataset.digests[item.path])}
     return [(item, trained[dataset.digests[item.path]]) for item in items if dataset.digests[item.path] in trained]
 
 
-def report_copies(dataset: Dataset) -> None:
+def log_duplicates(dataset: Dataset) -> None:
     def paths(items: list[Item]) -> str:
-        return f"{len(items):,} ({some((item.path for item in items), 3)})"
+        return f"{len(items):,} ({join_names((item.path for item in items), 3)})"
 
-    copies, identities = dataset.copies, dataset.identities
+    copies, identities = dataset.duplicates, dataset.identities
     kind = "copies or group mates" if identities.groups else "copies"
     if copies.of_target:
         logger.warning(f"Source images left out of training, as {kind} of target images: {paths(copies.of_target)}.")
@@ -142,5 +146,5 @@ def report_copies(dataset: Dataset) -> None:
         files = defaultdict(list)
         for item in copies.two_labels:
             files[identities.image(item.path)].append(item.path)
-        named = some((" = ".join(each[:3]) for each in files.values()), 5)
+        named = join_names((" = ".join(each[:3]) for each in files.values()), 5)
         logger.warning(f"Images under two labels, which are taken as unlabeled: {len(files):,} ({named}).")

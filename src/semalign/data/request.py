@@ -14,7 +14,7 @@ class DataRequest:
     seed: int  # of the split
     needs_labels: bool  # else a class may have fewer than were asked for, or none
     workers: int  # threads that decode images
-    divides_by_bytes: bool  # The run was begun by a release that knew only copies with equal bytes, and no groups.
+    uses_legacy_split: bool  # The run was begun by a release that knew only copies with equal bytes, and no groups.
     name: str
     root: str
     source_domains: Sequence[str]
@@ -45,6 +45,6 @@ class DataRequest:
             seed=cfg["DATASET.SPLIT_SEED"] if cfg["DATASET.SPLIT_SEED"] >= 0 else cfg["SEED"],
             needs_labels=cfg["TRAINER.NAME"] != FIT,
             workers=cfg["DATALOADER.NUM_WORKERS"],
-            divides_by_bytes=cfg.first_format < 3,
+            uses_legacy_split=cfg.first_format < 3,
             **{name: cfg[key] for name, key in keys.items() if key in cfg.values},
         )

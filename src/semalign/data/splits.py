@@ -4,16 +4,44 @@ import hashlib
 import os
 import random
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from semalign import limits
 from semalign.data.dataset import NO_LABEL, Item, Split
-from semalign.data.listing import clean_path
-from semalign.errors import SemAlignError
-from semalign.files import FORMATS, check_format, read_json, waiting_for, write_json
-from semalign.log import logger
+from semalign.data.images.listing import clean_path
+from semalign.errors import SemAlignError, join_names, unknown_name
+from semalign.utils import limits
+from semalign.utils.files import FORMATS, check_format, file_lock, read_json, write_json
+from semalign.utils.log import logger
+
+
+def leave_domains_out(
+    domains: Sequence[str], sources: Sequence[str], targets: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """Sources and targets in the dataset's own order, so that the order typed changes nothing."""
+    for name in [*sources, *targets]:
+        if name not in domains:
+            raise unknown_name("domain", name, domains)
+    others = [name for name in domains if name not in targets]
+    if both := [name for name in targets if name in sources]:
+        raise SemAlignError(
+            f"{join_names(both)} is both a source and the target. Choose sources from: {join_names(others, 20)}."
+        )
+    if not others:
+        raise SemAlignError("Every domain is a target, so none is left to train on. Name fewer --target-domains.")
+    return [name for name in others if name in sources or not sources], [name for name in domains if name in targets]
+
+
+def warn_about_missing_classes(items: Iterable[Item], class_names: Sequence[str]) -> None:
+    """Say which classes a domain lacks; they keep their numbers."""
+    present: dict[str, set[int]] = {}
+    for item in items:
+        if item.label != NO_LABEL:
+            present.setdefault(item.domain, set()).add(item.label)
+    for domain, labels in present.items():
+        if missing := [name for label, name in enumerate(class_names) if label not in labels]:
+            logger.warning(f"{domain} has no image of class {join_names(missing)}.")
 
 
 def labels_per_class(num_labeled: int, domains: int, classes: int) -> int:
@@ -76,7 +104,7 @@ def store_split(path: Path, split: Split) -> None:
         logger.info(f"Generated the split; {nearest} is read-only, so only the run folder keeps it.")
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    with waiting_for(path.parent / ".lock"):
+    with file_lock(path.parent / ".lock"):
         if not path.exists():
             write_split(path, split)
     logger.info(f"Generated the split {path}")

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from semalign import escaping
-from semalign.data.answer_tables import MARK_COLUMN, mark_of
 from semalign.data.dataset import NO_LABEL
-from semalign.data.images import shown_image
+from semalign.data.folder.label_table import CONTENT_ID_COLUMN, content_id
+from semalign.data.images.decode import open_image
 from semalign.errors import SemAlignError
-from semalign.figures import markup
-from semalign.files import write_text
-from semalign.fingerprints import fingerprint
-from semalign.fitting import audit
-from semalign.fitting.stored_fit import StoredFit
-from semalign.fitting.suggestions import most_worth_labeling
-from semalign.log import logger
+from semalign.figures import html
+from semalign.fitting.active_learning import select_for_labeling
+from semalign.fitting.label_errors import find_duplicate_rows, find_label_errors, find_outliers
+from semalign.fitting.storage import StoredFit
+from semalign.utils.files import write_text
+from semalign.utils.fingerprints import fingerprint
+from semalign.utils.log import logger
+from semalign.utils.tables import format_csv
 
 _MOST_SHOWN = 500  # in a section of a page
 _WRONG, _COPY, _OUTLIER = "wrong label", "copy", "outlier"
@@ -45,7 +45,7 @@ def write_suggestions(fit: StoredFit, count: int, table: Path | None) -> None:
     distinct = fit.originals.unique()  # the labeled images come first, so no copy of one is suggested
     if fit.sources.is_labeled[distinct].all():
         raise SemAlignError("Every source image has a label already. Add unlabeled ones, and fit again.")
-    chosen = distinct[most_worth_labeling(fit.sources[distinct], fit.logits[distinct], count)]
+    chosen = distinct[select_for_labeling(fit.sources[distinct], fit.logits[distinct], count)]
     rows = [_row(fit, row) for row in chosen.tolist()]
     explanation = "<p>Typical images among those that the model is least sure of, each with its guess.</p>"
     sections = [explanation, _cards(fit, list(enumerate(rows, start=1)))]
@@ -57,10 +57,12 @@ def write_audit(fit: StoredFit, table: Path | None) -> None:
     names = fit.dataset.class_names
     rows = [
         _row(fit, row)._replace(problem=_WRONG, guess=names[guess], probability=round(probability, 3))
-        for row, guess, probability in audit.wrong_labels(fit.sources)
+        for row, guess, probability in find_label_errors(fit.sources)
     ]
-    rows += [_row(fit, row)._replace(problem=_COPY, same_as=fit.items[twin].path) for row, twin in audit.copies(fit)]
-    rows += [_row(fit, row)._replace(problem=_OUTLIER) for row in audit.outliers(fit)]
+    rows += [
+        _row(fit, row)._replace(problem=_COPY, same_as=fit.items[twin].path) for row, twin in find_duplicate_rows(fit)
+    ]
+    rows += [_row(fit, row)._replace(problem=_OUTLIER) for row in find_outliers(fit)]
     sections = []
     if fit.run.result and fit.run.result.extras["features_failed"]:
         logger.warning(_ON_FAILED_FEATURES)
@@ -116,15 +118,15 @@ def _write(
 ) -> None:
     page, root, names = table.with_suffix(".html"), fit.run.settings["DATASET.ROOT"], fit.dataset.class_names
     command = shlex.join(["semalign", "fit", root, "--output-dir", str(fit.run.path), "--labels", str(table)])
-    how = markup.table(
+    how = html.table(
         {"Classes": ", ".join(names), "To answer": f"write the class under “label” in {table.name}", "Then": command}
     )
     table.parent.mkdir(parents=True, exist_ok=True)
-    marks = (mark_of(row.path, fit.dataset.digests[row.path]) for row in rows)
+    marks = (content_id(row.path, fit.dataset.digests[row.path]) for row in rows)
     cells = ([number, *row[: len(columns)], mark] for number, row, mark in zip(itertools.count(1), rows, marks))
     # The mark tells Excel that it is UTF-8.
-    write_text(table, "\N{BYTE ORDER MARK}" + escaping.as_csv(["number", *columns, MARK_COLUMN], cells) + "\n")
-    markup.write_html(page, title, headline, [_seal(table), how, *sections])
+    write_text(table, "\N{BYTE ORDER MARK}" + format_csv(["number", *columns, CONTENT_ID_COLUMN], cells) + "\n")
+    html.write_html(page, title, headline, [_seal(table), how, *sections])
     logger.info(f"{headline}. See {page}.")
     if rows:
         logger.info(f"Write the right class under `label` in {table}, or leave it blank. Then:\n{command}")
@@ -132,16 +134,16 @@ def _write(
 
 def _cards(fit: StoredFit, numbered: Sequence[tuple[int, Row]]) -> str:
     def card(path: str, caption: str) -> str:
-        with shown_image(fit.dataset.image_dir / path, fit.classifier.preprocessing.value_range) as (image, _):
-            return markup.card(image, path, caption)
+        with open_image(fit.dataset.image_dir / path, fit.classifier.preprocessing.value_range) as (image, _):
+            return html.card(image, path, caption)
 
     def of_row(number: int, row: Row) -> str:
         if row.same_as:
             return f"<div class=pair>{card(row.path, f'<b>{number}.</b> repeats')}{card(row.same_as, 'this one')}</div>"
-        lines = [f"labeled {markup.text(row.given)}"] if row.given else []
+        lines = [f"labeled {html.text(row.given)}"] if row.given else []
         if row.problem != _OUTLIER:
-            lines.append(f"<b>{markup.text(row.guess)}</b>?&nbsp;{row.probability:.0%}")
+            lines.append(f"<b>{html.text(row.guess)}</b>?&nbsp;{row.probability:.0%}")
         return card(row.path, f"<b>{number}.</b> {'<br>'.join(lines)}")
 
     rest = f"<p>The table has {len(numbered) - _MOST_SHOWN:,} more.</p>" if len(numbered) > _MOST_SHOWN else ""
-    return markup.cards(of_row(*each) for each in numbered[:_MOST_SHOWN]) + rest
+    return html.cards(of_row(*each) for each in numbered[:_MOST_SHOWN]) + rest

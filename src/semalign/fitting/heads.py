@@ -15,39 +15,39 @@ _TINY = 1e-12
 
 
 @dataclass(frozen=True)
-class Head:
+class AffineHead:
     weight: Tensor  # (classes, width)
     bias: Tensor
 
     def __call__(self, features: Tensor) -> Tensor:
         return features @ self.weight.T + self.bias
 
-    def __add__(self, other: "Head") -> "Head":
-        return Head(self.weight + other.weight, self.bias + other.bias)
+    def __add__(self, other: "AffineHead") -> "AffineHead":
+        return AffineHead(self.weight + other.weight, self.bias + other.bias)
 
-    def __mul__(self, factor: float) -> "Head":
-        return Head(self.weight * factor, self.bias * factor)
+    def __mul__(self, factor: float) -> "AffineHead":
+        return AffineHead(self.weight * factor, self.bias * factor)
 
-    def standardized(self, features: Tensor, is_known: Tensor | None = None) -> "Head":
+    def standardized(self, features: Tensor, is_known: Tensor | None = None) -> "AffineHead":
         """On these images, its logits get a mean of 0 over the classes, and vary by 1 within each.
 
         A class that it does not know stays at 0, which says nothing.
         """
         known = torch.ones(len(self.bias)) if is_known is None else is_known.float()
         share = known / known.sum().clamp(min=1)
-        head = Head((self.weight - share @ self.weight) * known[:, None], (self.bias - share @ self.bias) * known)
+        head = AffineHead((self.weight - share @ self.weight) * known[:, None], (self.bias - share @ self.bias) * known)
         spread = float((head(features).var(0, correction=0) @ share).sqrt())
         return head * (1 / spread if spread > 1e-6 else 0)
 
 
-def names_head(text: Tensor, features: Tensor) -> Head:
+def zero_shot_head(text: Tensor, features: Tensor) -> AffineHead:
     """Cosines with the names, less what each name scores on any image."""
-    return Head(text, -text @ features.mean(0))
+    return AffineHead(text, -text @ features.mean(0))
 
 
-def probe_head(features: Tensor, labels: Tensor, classes: int) -> Head:
+def linear_probe_head(features: Tensor, labels: Tensor, classes: int) -> AffineHead:
     """The plain probe: logistic regression with C = 10. A class without labels has zeros."""
-    head, present = Head(torch.zeros(classes, features.shape[1]), torch.zeros(classes)), labels.unique()
+    head, present = AffineHead(torch.zeros(classes, features.shape[1]), torch.zeros(classes)), labels.unique()
     if len(present) < 2:
         return head
     with warnings.catch_warnings():
@@ -65,7 +65,7 @@ def class_means(features: Tensor, shares: Tensor) -> Tensor:
     return shares.T @ features / shares.sum(0).clamp(min=_TINY)[:, None]
 
 
-def discriminant_head(features: Tensor, shares: Tensor) -> Head:
+def lda_head(features: Tensor, shares: Tensor) -> AffineHead:
     """Linear discriminant analysis with equal priors. What varies within a class, such as the domain, is discounted."""
     centre = features.mean(0)
     features, (images, width) = features - centre, features.shape
@@ -76,4 +76,4 @@ def discriminant_head(features: Tensor, shares: Tensor) -> Head:
     variance = max(float(within.trace()), 0.1 * float(total.trace()), _TINY) / width
     within.diagonal().add_((_LEAST_SHRINKAGE + _PRIOR_IMAGES * width / images) * variance)
     weight = torch.linalg.solve(within, means.T).T
-    return Head(weight, -(weight * (means / 2 + centre)).sum(1))
+    return AffineHead(weight, -(weight * (means / 2 + centre)).sum(1))

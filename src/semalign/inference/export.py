@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from semalign.errors import SemAlignError, first_line
-from semalign.files import FORMATS, atomic_file, check_format
 from semalign.models.classifier import Classifier
+from semalign.utils.files import FORMATS, atomic_file, check_format
 
 _FITS = {
     "whole": "resized ({}) to input_size, whatever its shape",
@@ -54,7 +54,7 @@ class _Deployed(nn.Module):
         self.classifier = classifier
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        features, doubt = self.classifier.backbone(255 * images), self.classifier.doubt
+        features, doubt = self.classifier.backbone(255 * images), self.classifier.ood_detector
         logits = self.classifier.logits_of(features)
         return logits.softmax(1), logits, *([doubt.is_unsure(features, logits)] if doubt else [])
 
@@ -69,7 +69,7 @@ def write_onnx(classifier: Classifier, path: Path) -> None:
                 _Deployed(classifier).eval().to(memory_format=torch.contiguous_format),
                 (torch.zeros(2, 3, *size),),
                 input_names=["images"],
-                output_names=["probabilities", "logits", *(["unsure"] if classifier.doubt else [])],
+                output_names=["probabilities", "logits", *(["unsure"] if classifier.ood_detector else [])],
                 dynamic_shapes={"images": {0: torch.export.Dim("batch")}},
                 dynamo=True,
                 verbose=False,

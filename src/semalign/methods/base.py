@@ -13,8 +13,8 @@ from yacs.config import CfgNode
 from semalign.config.keys import optimizer_options
 from semalign.config.option import Option, under
 from semalign.losses import masked_cross_entropy
+from semalign.methods.ema import BackboneAndHead
 from semalign.methods.step import Batch, PseudoLabels, RunSize, Step, require_view
-from semalign.methods.teacher import Model
 from semalign.models.backbone import Backbone
 from semalign.models.heads import Head, LinearHead, StochasticHead
 
@@ -103,7 +103,7 @@ class Method(nn.Module):
     def after_step(self, batch: Batch) -> None:
         """May act once the optimisers have, without gradients."""
 
-    def tested_model(self) -> Model:
+    def tested_model(self) -> BackboneAndHead:
         """What is scored, stored and exported: the method itself, or its teacher."""
         return self
 

@@ -7,8 +7,8 @@ from yacs.config import CfgNode
 
 from semalign.config.option import Option, without
 from semalign.methods.base import Method
+from semalign.methods.ema import Teacher
 from semalign.methods.step import Batch, PseudoLabels, Step
-from semalign.methods.teacher import Teacher
 from semalign.models.backbone import Backbone
 
 

@@ -9,8 +9,8 @@ from yacs.config import CfgNode
 
 from semalign.config.option import Option
 from semalign.methods.base import Method
+from semalign.methods.ema import Teacher
 from semalign.methods.step import Batch, Step
-from semalign.methods.teacher import Teacher
 from semalign.models.backbone import Backbone
 
 _PASSES, _DROPOUT = 10, 0.2

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from semalign.errors import SemAlignError
-from semalign.fingerprints import locate
-from semalign.models.weights import read_tensors
+from semalign.models.pretrained.weights import read_tensors
+from semalign.utils.fingerprints import locate
 
 _STRENGTH = 0.5
 _ENCODER = (64, 64, "pool", 128, 128, "pool", 256, 256, 256, 256, "pool", 512)  # VGG-19 to relu4_1

@@ -8,12 +8,11 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from semalign.data.preprocessing import Size
+from semalign.data.images.preprocessing import Size
 from semalign.errors import SemAlignError, first_line
-from semalign.models.grouped_norm import can_take_groups, in_groups
-from semalign.models.networks import blocks_above, create_network
-from semalign.models.stem import pool_first
-from semalign.models.towers import Architecture
+from semalign.models.speedups.grouped_batch_norm import can_take_groups, in_groups
+from semalign.models.speedups.pool_first import pool_first
+from semalign.models.timm_networks import Architecture, blocks_to_output, create_network
 
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 # On Apple's GPUs, BatchNorm is reported to be wrong for channels-last maps and their slices, up to torch 2.13:
@@ -83,7 +82,7 @@ class Backbone(nn.Module):
         """Freeze the others: all with 0, none with -1. They run as at test time, so their BatchNorm stays too."""
         if blocks < 0:
             return
-        above = blocks_above(self.network) if blocks else {}
+        above = blocks_to_output(self.network) if blocks else {}
         for name, parameter in self.network.named_parameters():
             if above.get(name, 0) >= blocks:
                 parameter.requires_grad_(False)
@@ -97,9 +96,9 @@ class Backbone(nn.Module):
             module.eval()
         return self
 
-    def rate_shares(self, layer_decay: float) -> dict[nn.Parameter, float]:
+    def layer_lr_scales(self, layer_decay: float) -> dict[nn.Parameter, float]:
         """Each block learns `layer_decay` times as fast as the next."""
-        above = blocks_above(self.network) if layer_decay != 1 else {}
+        above = blocks_to_output(self.network) if layer_decay != 1 else {}
         return {parameter: layer_decay ** above.get(name, 0) for name, parameter in self.network.named_parameters()}
 
     def accelerate(self, precision: str, compile: bool) -> None:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from semalign.data.depth import Range
-from semalign.data.preprocessing import Fit, Preprocessing
+from semalign.data.images.bit_depth import ValueRange
+from semalign.data.images.preprocessing import Preprocessing, ResizeMode
 from semalign.models.backbone import Backbone, BackboneSpec
-from semalign.models.doubt import Doubt
 from semalign.models.heads import Head, Readout
+from semalign.models.ood import OODDetector
 
 
 class Classifier(nn.Module):
@@ -26,13 +26,14 @@ class Classifier(nn.Module):
         backbone: Backbone,
         readout: Readout,
         class_names: Sequence[str],
-        fit: Fit = "whole",
-        value_range: Range = (),
-        doubt: Doubt | None = None,
+        fit: ResizeMode = "whole",
+        value_range: ValueRange = (),
+        ood_detector: OODDetector | None = None,
         interpolation: str = "bilinear",
     ) -> None:
         super().__init__()
-        self.backbone, self.doubt = backbone, doubt
+        self.backbone = backbone
+        self.doubt = ood_detector  # Checkpoints and exports store its tensors under this name.
         height, width = backbone.spec.size
         self.preprocessing = Preprocessing((height, width), fit, tuple(value_range), interpolation)
         self.class_names = list(class_names)
@@ -41,13 +42,17 @@ class Classifier(nn.Module):
         self.register_buffer("weight", readout.weight.detach())
         self.register_buffer("bias", bias.detach())
 
+    @property
+    def ood_detector(self) -> OODDetector | None:
+        return self.doubt
+
     def forward(self, pixels: Tensor) -> Tensor:
         return self.logits_of(self.backbone(pixels))
 
     def logits_of(self, features: Tensor) -> Tensor:
         return F.linear(F.normalize(features, dim=1) if self.unit_features else features, self.weight, self.bias)
 
-    def pass_on_classes(self, head: Head, class_names: Sequence[str]) -> int:
+    def initialize_head(self, head: Head, class_names: Sequence[str]) -> int:
         """Start a new head's rows from those of the classes with the same names. Returns how many it took."""
         rows = {row: self.class_names.index(name) for row, name in enumerate(class_names) if name in self.class_names}
         known = Readout(self.weight[list(rows.values())], self.bias[list(rows.values())], self.unit_features)
@@ -72,7 +77,9 @@ class Classifier(nn.Module):
             backbone = Backbone(BackboneSpec(**description["backbone"]))
         readout = Readout(tensors["weight"], tensors["bias"], description["unit_features"])
         of_doubt = {name.removeprefix("doubt."): each for name, each in tensors.items() if name.startswith("doubt.")}
-        doubt = Doubt(**of_doubt) if of_doubt else None
-        classifier = cls(backbone, readout, description["classes"], doubt=doubt, **description.get("preprocessing", {}))
+        doubt = OODDetector(**of_doubt) if of_doubt else None
+        classifier = cls(
+            backbone, readout, description["classes"], ood_detector=doubt, **description.get("preprocessing", {})
+        )
         classifier.load_state_dict(tensors)
         return classifier.eval()

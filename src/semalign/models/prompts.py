@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from semalign.data.names import clean_name
-from semalign.errors import SemAlignError, some, unknown
-from semalign.files import read_yaml
-from semalign.log import logger
+from semalign.data.folder.label_names import clean_name
+from semalign.errors import SemAlignError, join_names, unknown_name
+from semalign.utils.files import read_yaml
+from semalign.utils.log import logger
 
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
@@ -34,7 +34,7 @@ def class_prompts(
         for name in class_names
     }
     if codes := [name for name in class_names if name not in described and _is_a_code(as_words(name))]:
-        logger.warning(f"These class names will mean little to a text encoder: {some(codes)}. {advice}")
+        logger.warning(f"These class names will mean little to a text encoder: {join_names(codes)}. {advice}")
     first_with: dict[tuple[str, ...], str] = {}
     for name, texts in prompts.items():
         if (twin := first_with.setdefault(tuple(texts), name)) != name:
@@ -50,7 +50,7 @@ def _read_descriptions(path: Path, class_names: Sequence[str]) -> dict[str, list
     described = {}
     for name, value in read_yaml(path, only_text=True).items():
         if clean_name(name) not in class_names:
-            raise SemAlignError(f"{path}: {unknown('class', name, class_names)}")
+            raise SemAlignError(f"{path}: {unknown_name('class', name, class_names)}")
         if value is None:  # a class that is only named
             continue
         texts = value if isinstance(value, list) else [value]

@@ -4,11 +4,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from semalign.config.config import Config
+from semalign.config.config import Config, Settings
 from semalign.config.option import AUTO
-from semalign.config.tree import Settings
-from semalign.files import FORMATS
-from semalign.fingerprints import fingerprint, locate
+from semalign.utils.files import FORMATS
+from semalign.utils.fingerprints import fingerprint, locate
 
 METHOD_CODE = "the method's code"
 METHOD_IMPORTS = "the code that the method imports"
@@ -17,7 +16,7 @@ SOURCES = "DATASET.SOURCE_DOMAINS"
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     """The content of run.json. docs/formats.md describes each field."""
 
     identity: Settings
@@ -28,12 +27,12 @@ class Record:
     scored_on: dict[str, Any] | None = None
 
 
-def with_precision_decided(cfg: Config) -> Config:
+def resolve_precision(cfg: Config) -> Config:
     """For training, `auto` is fp32 and no compiling: bf16 is not shown to match, nor compiling to repay its start."""
     return cfg.with_choices({"TRAIN.PRECISION": "fp32", "TRAIN.COMPILE": False})
 
 
-def located(cfg: Config) -> Settings:
+def absolute_settings(cfg: Config) -> Settings:
     """The settings that a run stores, with each local file by its absolute path."""
     return {
         key: locate(cfg[key], cfg["DATASET.ROOT"] if option.under_root else "") if option.is_location else cfg[key]
@@ -46,7 +45,7 @@ def identity_of(cfg: Config) -> Settings:
 
     The sources are left out: they are compared once the images have spelt out "all but the target".
     """
-    settings = located(with_precision_decided(cfg))
+    settings = absolute_settings(resolve_precision(cfg))
     settings["TRAINER.NAME"] = cfg.method_name
     settings["DATASET.TARGET_DOMAINS"] = sorted(set(settings["DATASET.TARGET_DOMAINS"]))
     identity = {

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from semalign import limits
 from semalign.data.dataset import Dataset, Item, Split, with_labels
-from semalign.errors import SemAlignError, some
-from semalign.files import FORMATS, check_format, digest_of, read_json, write_json
+from semalign.errors import SemAlignError, join_names
+from semalign.utils import limits
+from semalign.utils.files import FORMATS, check_format, json_digest, read_json, write_json
 
 _USES = ("labeled", "unlabeled", "held_out", "copies", "skipped")
 
@@ -16,11 +16,11 @@ _USES = ("labeled", "unlabeled", "held_out", "copies", "skipped")
 def training_digest(split: Split, digests: Mapping[str, str]) -> str:
     """Of the training images' bytes, labels and order. Their names and their place do not count."""
     parts = (split.labeled, split.unlabeled)
-    return digest_of([[f"{digests[path]} {label} {domain}" for path, label, domain in part] for part in parts])
+    return json_digest([[f"{digests[path]} {label} {domain}" for path, label, domain in part] for part in parts])
 
 
 def changes_in_words(paths_by_kind: Mapping[str, Collection[str]]) -> list[str]:
-    return [f"{len(paths):,} {kind} ({some(sorted(paths), 3)})" for kind, paths in paths_by_kind.items() if paths]
+    return [f"{len(paths):,} {kind} ({join_names(sorted(paths), 3)})" for kind, paths in paths_by_kind.items() if paths]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Manifest:
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Manifest":
-        split, seen, copies = dataset.split, dataset.seen, dataset.copies.of_target + dataset.copies.of_held_out
+        split, seen, copies = dataset.split, dataset.seen, dataset.duplicates.of_target + dataset.duplicates.of_held_out
         parts = (split.labeled, split.unlabeled, dataset.val, copies, dataset.skipped)
         groups = dataset.identities.groups
         return cls(dataset.class_names, *parts, dataset.digests, groups, seen.digests, seen.groups, seen.is_complete)
@@ -105,8 +105,10 @@ class Manifest:
         newly_held = with_labels(item for item in dataset.val + dataset.train if item in others)
         val = [*held_out.values(), *newly_held, *(item for item in dataset.val if item in skipped.values())]
         in_training = set(trained.values())
-        copies = replace(dataset.copies, of_target=[i for i in dataset.copies.of_target if i not in in_training])
-        return replace(dataset, split=split, val=sorted(val), copies=copies, skipped=[*skipped.values()]), []
+        copies = replace(
+            dataset.duplicates, of_target=[i for i in dataset.duplicates.of_target if i not in in_training]
+        )
+        return replace(dataset, split=split, val=sorted(val), duplicates=copies, skipped=[*skipped.values()]), []
 
     def _take(self, stored: list[Item], others: set[Item], digests: dict[str, str]) -> dict[Item, Item]:
         """Each stored image with today's, which leaves `others`: by its path if that still fits, else by content."""

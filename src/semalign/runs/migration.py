@@ -10,23 +10,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from semalign import limits
-from semalign.config.keys import FIT, SHARED_OPTIONS
+from semalign.config.config import Settings
+from semalign.config.keys import FIT, FOLDER, SHARED_OPTIONS
 from semalign.config.option import is_in_effect
-from semalign.config.tree import Settings
 from semalign.data.benchmarks import BENCHMARKS
-from semalign.data.dataset import Dataset, Item
+from semalign.data.dataset import ONE_DOMAIN, Dataset, ExtraLabels, Item
 from semalign.data.digests import file_digests
-from semalign.data.folder import read_folder
-from semalign.data.given_labels import GivenLabels
-from semalign.data.names import FOLDER, ONE_DOMAIN
+from semalign.data.folder.reader import read_folder
 from semalign.data.request import DataRequest
 from semalign.errors import SemAlignError, first_line
-from semalign.files import digest_of, read_json
-from semalign.fingerprints import fingerprint, locate
-from semalign.log import logger, only_from
-from semalign.runs.identity import METHOD_CODE, SOURCES, TRAINING_IMAGES, Record
+from semalign.runs.identity import METHOD_CODE, SOURCES, TRAINING_IMAGES, RunRecord
 from semalign.runs.manifest import Manifest
+from semalign.utils import limits
+from semalign.utils.files import json_digest, read_json
+from semalign.utils.fingerprints import fingerprint, locate
+from semalign.utils.log import log_level, logger
 
 FORMAT_1_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"),
@@ -53,7 +51,7 @@ def settings(stored: Settings, record: Mapping[str, Any], folder: Path) -> Setti
     return converted | {"DATASET.MORE_LABELS": tuple(map(str, moved))}
 
 
-def record(content: Mapping[str, Any], now: Settings, given: Sequence[Mapping[str, Any]], folder: Path) -> Record:
+def record(content: Mapping[str, Any], now: Settings, given: Sequence[Mapping[str, Any]], folder: Path) -> RunRecord:
     """`now` has the run's converted settings, and `given` the command's, which may say where its files have gone."""
     former = _former_defaults(content)
     identity, fingerprints = former | content["identity"], {}
@@ -77,7 +75,7 @@ def record(content: Mapping[str, Any], now: Settings, given: Sequence[Mapping[st
     chosen = [key for key in task if now[key] != SHARED_OPTIONS[key].default]
     confirmed = folder / "scored_on.json"
     scored_on = read_json(confirmed, limits.RESULT_BYTES) if confirmed.exists() else None
-    return Record(identity, chosen, content["format"], former, fingerprints, scored_on)
+    return RunRecord(identity, chosen, content["format"], former, fingerprints, scored_on)
 
 
 def _former_defaults(record: Mapping[str, Any]) -> Settings:
@@ -107,7 +105,7 @@ def _former_defaults(record: Mapping[str, Any]) -> Settings:
     return former | {"DATASET.LAYOUT": layout, "DATASET.SUFFIXES": FORMAT_1_SUFFIXES}
 
 
-def manifest_of_format_1(split_file: Path, record: Record, then: Path, today: Dataset, skips: bool) -> Manifest:
+def manifest_of_format_1(split_file: Path, record: RunRecord, then: Path, today: Dataset, skips: bool) -> Manifest:
     """That format knows its images by name. Their content is read where they were `then`, or else among today's.
 
     It lists no held-out images, and none that it left out as unreadable.
@@ -118,7 +116,7 @@ def manifest_of_format_1(split_file: Path, record: Record, then: Path, today: Da
     # Under another root, a file of the same name is the same image only if the old root has gone.
     digests = file_digests(then if then.is_dir() else today.image_dir, trained)
     skipped = [item for item in today.train if skips and item.path not in trained]
-    names = digest_of([today.class_names, labeled, [item.path for item in unlabeled]])
+    names = json_digest([today.class_names, labeled, [item.path for item in unlabeled]])
     classes = today.class_names if names == record.identity[_NAMED_IMAGES] else []
     return Manifest(classes, labeled, unlabeled, [], [], skipped, today.digests | digests)
 
@@ -128,15 +126,15 @@ def manifest_of_format_2(manifest: Manifest, settings: Settings) -> Manifest:
     return replace(manifest, inherited_is_complete=bool(manifest.inherited) or not settings["MODEL.INIT_WEIGHTS"])
 
 
-def labels_by_content(request: DataRequest, then: Path) -> GivenLabels:
+def labels_by_content(request: DataRequest, then: Path) -> ExtraLabels:
     """Format 2 keeps no labels. Its tables name images by their paths under the run's root, which may have moved."""
     try:
-        with only_from(logging.ERROR):
+        with log_level(logging.ERROR):
             request = replace(request, root=str(then) if then.is_dir() else request.root)
-            return read_folder(request).dataset.given_labels
+            return read_folder(request).dataset.extra_labels
     except SemAlignError as error:
         logger.warning(f"The labels that the run was given are not used, as they cannot be read: {first_line(error)}.")
-        return GivenLabels()
+        return ExtraLabels()
 
 
 def checkpoint(content: dict[str, Any], run_record: Path) -> dict[str, Any]:
@@ -176,7 +174,7 @@ def result(content: dict[str, Any], root: str) -> dict[str, Any]:
     return missing | content | corrected
 
 
-def departures_as_begun(departures: Settings, record: Record) -> Settings:
+def overrides_as_first_stored(departures: Settings, record: RunRecord) -> Settings:
     """In the terms of the release that began the run, so that it shares a table with the runs beside it."""
 
     def as_begun(value: Any) -> Any:

@@ -6,15 +6,14 @@ from dataclasses import MISSING, dataclass, field, fields
 from importlib.metadata import version
 from typing import Any, TypedDict
 
-from semalign.config.config import Config
+from semalign.config.config import Config, Settings
 from semalign.config.keys import SHARED_OPTIONS
 from semalign.config.option import Scope, in_scope
-from semalign.config.tree import Settings
-from semalign.data.benchmarks import USUAL_LABELS
+from semalign.data.benchmarks import DEFAULT_LABELS_PER_CLASS
 from semalign.data.dataset import Dataset
-from semalign.data.leakage import Measure, contents_of, scorable, scored_on
+from semalign.data.leakage import Measure, image_contents, scorable, scored_on
 from semalign.data.request import DataRequest
-from semalign.files import FORMATS, digest_of
+from semalign.utils.files import FORMATS, json_digest
 
 _ALWAYS_WRITTEN = ("text_encoder", "balanced_accuracy", "predicts_only")  # as null, where they have no value
 
@@ -117,7 +116,7 @@ def describe_task(cfg: Config, dataset: Dataset) -> dict[str, Any]:
     if request.num_labeled >= 0:
         labels = request.num_labeled + dataset.added_labels
     elif dataset.is_benchmark:
-        labels = USUAL_LABELS * len(dataset.sources) * len(dataset.class_names)
+        labels = DEFAULT_LABELS_PER_CLASS * len(dataset.sources) * len(dataset.class_names)
     else:
         labels = len(split.labeled)
     packages = ("semalign", "torch", "timm", "numpy", "pillow")
@@ -139,9 +138,9 @@ def describe_task(cfg: Config, dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def describe_images(cfg: Config, dataset: Dataset, far_outside: list[str]) -> dict[str, Any]:
+def describe_images(cfg: Config, dataset: Dataset, out_of_range: list[str]) -> dict[str, Any]:
     """The fields of a result that say which images were scored, and what became of those that were not used."""
-    copies, images = dataset.copies, scorable(dataset, cfg["TEST.SPLIT"])
+    copies, images = dataset.duplicates, scorable(dataset, cfg["TEST.SPLIT"])
     # A run that was begun in format 1 goes by its root, as the finished ones beside it do.
     is_named = dataset.content and cfg.first_format > 1
     return {
@@ -151,10 +150,10 @@ def describe_images(cfg: Config, dataset: Dataset, far_outside: list[str]) -> di
         "evaluated_on": images.name,
         "overlap_unknown": images.overlap_unknown,
         "scored_on": scored_on(dataset, cfg["TEST.SPLIT"]),
-        "scored_images_sha256": digest_of(contents_of(images.reported, dataset)),
+        "scored_images_sha256": json_digest(image_contents(images.reported, dataset)),
         "skipped": [item.path for item in dataset.skipped],
-        "passed_over": len(dataset.passed_over),
-        "far_outside": far_outside,
+        "passed_over": len(dataset.non_images),
+        "far_outside": out_of_range,
         "copies": {
             "of_target": len(copies.of_target),
             "of_held_out": len(copies.of_held_out),
@@ -169,4 +168,4 @@ def _groups_of(dataset: Dataset) -> GroupSummary:
     members = defaultdict(list)
     for path, group in dataset.identities.groups.items():
         members[group].append(dataset.digests[path])
-    return GroupSummary(count=len(members), sha256=digest_of(sorted(map(sorted, members.values()))))
+    return GroupSummary(count=len(members), sha256=json_digest(sorted(map(sorted, members.values()))))

@@ -1,15 +1,15 @@
 """Whether a command is the same run as a stored one: by its settings, and by its training images."""
 
 from semalign.config.config import Config
+from semalign.config.keys import FOLDER
 from semalign.data.dataset import Dataset
-from semalign.data.leakage import with_seen
-from semalign.data.names import FOLDER
+from semalign.data.leakage import mark_seen_images
 from semalign.data.request import DataRequest
-from semalign.errors import some
+from semalign.errors import join_names
 from semalign.runs.identity import SOURCES, TRAINING_IMAGES, changes_from
 from semalign.runs.manifest import training_digest
 from semalign.runs.run import Run
-from semalign.runs.seen import inherited_by
+from semalign.runs.seen_images import inherited_by
 
 
 def check_settings(run: Run, cfg: Config) -> None:
@@ -23,17 +23,17 @@ def find_images(run: Run, dataset: Dataset, request: DataRequest) -> Dataset:
         raise run.refusal(f"other settings: {SOURCES} was {sources}, now {dataset.sources}")
     manifest, changes = run.manifest(dataset), []
     if differing := sorted(set(manifest.classes) ^ set(dataset.class_names)):
-        changes = [f"classes that are new or gone: {some(differing)}"]
+        changes = [f"classes that are new or gone: {join_names(differing)}"]
     elif not has_same_training_images(run, dataset):
         is_drawn_here = request.name == FOLDER and not request.split_dir
         # Earlier releases trained on rows that are now read as reserved. Such a run goes on, unscored on them.
         dataset, changes = manifest.find_in(
-            dataset, split_is_given=not is_drawn_here, also_in_test=request.divides_by_bytes
+            dataset, split_is_given=not is_drawn_here, also_in_test=request.uses_legacy_split
         )
     if changes:
         table = f" and {request.table}" if request.table else ""
         raise run.refusal(f"other training images than {dataset.image_dir}{table}: {'; '.join(changes)}")
-    return with_seen(dataset, inherited_by(run, dataset), request)
+    return mark_seen_images(dataset, inherited_by(run, dataset), request)
 
 
 def has_same_training_images(run: Run, dataset: Dataset) -> bool:

@@ -12,24 +12,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from semalign import limits
-from semalign.config.config import Config
+from semalign.config.config import Config, Settings, flatten
+from semalign.config.dassl_keys import DASSL_BENCHMARK_NAMES
 from semalign.config.keys import FIT, SHARED_OPTIONS
-from semalign.config.layers import last_given
+from semalign.config.merging import last_given
 from semalign.config.option import Option
-from semalign.config.translation import DASSLS_BENCHMARKS
-from semalign.config.tree import Settings, flatten
 from semalign.data.benchmarks import BENCHMARKS
-from semalign.data.dataset import Dataset
-from semalign.data.given_labels import LABELS_FILE, GivenLabels
+from semalign.data.dataset import LABELS_FILE, Dataset, ExtraLabels
 from semalign.data.request import DataRequest
-from semalign.errors import SemAlignError, some
-from semalign.files import FORMATS, check_format, locked, read_json, read_yaml
-from semalign.log import logger
+from semalign.errors import SemAlignError, join_names
 from semalign.runs import migration
-from semalign.runs.identity import SOURCES, Record
+from semalign.runs.identity import SOURCES, RunRecord
 from semalign.runs.manifest import Manifest
 from semalign.runs.result import Result
+from semalign.utils import limits
+from semalign.utils.files import FORMATS, check_format, folder_lock, read_json, read_yaml
+from semalign.utils.log import logger
 
 RECORD, CONFIG, SPLIT, MANIFEST, RESULT = "run.json", "config.yaml", "split.json", "images.json", "result.json"
 CHECKPOINT, SIGNATURES = "checkpoint.pt", "signatures.npz"
@@ -54,7 +52,7 @@ class Run:
     @classmethod
     def first_of(cls, *paths: str, given: Sequence[Mapping[str, Any]] = ()) -> "Run | None":
         """The first of these folders in which a run has been begun."""
-        return next((run for path in paths if path and (run := cls(path, given)).is_begun), None)
+        return next((run for path in paths if path and (run := cls(path, given)).is_started), None)
 
     @classmethod
     def finished_below(cls, folder: Path) -> Iterator["Run"]:
@@ -75,11 +73,11 @@ class Run:
         return self.file(CHECKPOINT if epoch is None else f"checkpoint-{epoch}.pt")
 
     @property
-    def is_begun(self) -> bool:
+    def is_started(self) -> bool:
         return self.file(RECORD).exists() and self.file(CONFIG).exists()
 
     @property
-    def is_a_fit(self) -> bool:
+    def is_fit(self) -> bool:
         return self.settings["TRAINER.NAME"] == FIT
 
     @property
@@ -88,12 +86,12 @@ class Run:
         return self._stored_record["format"]
 
     @cached_property
-    def record(self) -> Record:
+    def record(self) -> RunRecord:
         content = self._stored_record
         if self.format < FORMATS["run folder"]:
             return migration.record(content, self.settings, self._given, self.path)
         try:
-            return Record(**{key: value for key, value in content.items() if key != "format"})
+            return RunRecord(**{key: value for key, value in content.items() if key != "format"})
         except TypeError:
             raise SemAlignError(f"{self.file(RECORD)} is damaged. Get a fresh copy of the run folder.") from None
 
@@ -118,7 +116,7 @@ class Run:
             if SOURCES not in self.record.chosen:
                 del stored[SOURCES]  # they stay "all but the target", so that a new domain shows
         name = last_given([stored, *self._given], "DATASET.NAME")
-        if stored["DATASET.NAME"] in (name, DASSLS_BENCHMARKS.get(name)):
+        if stored["DATASET.NAME"] in (name, DASSL_BENCHMARK_NAMES.get(name)):
             return stored
         return {key: value for key, value in stored.items() if not key.startswith("DATASET.")}  # of another dataset
 
@@ -143,14 +141,14 @@ class Run:
         skips = self.settings["DATASET.SKIP_UNREADABLE"]
         return migration.manifest_of_format_1(self.file(SPLIT), self.record, then, today, skips)
 
-    def given_labels(self) -> GivenLabels:
+    def extra_labels(self) -> ExtraLabels:
         """The labels that it has had from DATASET.MORE_LABELS, by their images' content."""
         if not self.settings["DATASET.MORE_LABELS"]:
-            return GivenLabels()
+            return ExtraLabels()
         if self.format < FORMATS["run folder"]:
             request = DataRequest.from_config(Config(self.settings, SHARED_OPTIONS))
             return migration.labels_by_content(request, self.stored_root)
-        return GivenLabels.read(self.file(LABELS_FILE), self.stored_root)
+        return ExtraLabels.read(self.file(LABELS_FILE), self.stored_root)
 
     @cached_property
     def result_json(self) -> dict[str, Any] | None:
@@ -165,7 +163,7 @@ class Run:
     def result(self) -> Result | None:
         if (content := self.result_json) is None:
             return None
-        root = self._stored_settings["DATASET.ROOT"] if "folder" not in content and self.is_begun else ""
+        root = self._stored_settings["DATASET.ROOT"] if "folder" not in content and self.is_started else ""
         try:
             return Result.from_json(migration.result(content, root))
         except (KeyError, TypeError) as error:
@@ -181,7 +179,7 @@ class Run:
     def refusal(self, what: str) -> SemAlignError:
         return SemAlignError(f"{self.path} holds a run with {what}.\nChoose another --output-dir.")
 
-    def refuse_strays(self) -> None:
+    def refuse_foreign_files(self) -> None:
         """Refuse a folder that holds no run, but files that one would overwrite."""
         for name in () if self.file(RECORD).exists() else (CONFIG, SPLIT, MANIFEST, RESULT, CHECKPOINT, LABELS_FILE):
             if self.file(name).exists():
@@ -192,7 +190,7 @@ class Run:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Every write takes place in here. It first completes a replacement that a kill has interrupted."""
-        with locked(self.path):
+        with folder_lock(self.path):
             self._move_into_place()
             yield
 
@@ -222,7 +220,9 @@ class Run:
         folder.mkdir(parents=True)
         for path in paths:
             path.rename(folder / path.name)
-        logger.warning(f"These are out of date, and have been moved to {folder}: {some(each.name for each in paths)}.")
+        logger.warning(
+            f"These are out of date, and have been moved to {folder}: {join_names(each.name for each in paths)}."
+        )
         self._forget()
 
     def _move_into_place(self) -> None:
@@ -247,7 +247,7 @@ class Run:
 
     @cached_property
     def _stored_record(self) -> dict[str, Any]:
-        if not self.is_begun:
+        if not self.is_started:
             raise SemAlignError(f"{self.path} is not a run folder. Name the --output-dir of a run.")
         content = read_json(self.file(RECORD), limits.RESULT_BYTES)
         check_format("run folder", content.get("format"), self.file(RECORD))

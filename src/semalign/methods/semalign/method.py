@@ -11,9 +11,6 @@ from yacs.config import CfgNode
 from semalign import losses
 from semalign.config.keys import PROMPT_OPTIONS
 from semalign.config.option import Option
-from semalign.escaping import table
-from semalign.fingerprints import name_with_fingerprint
-from semalign.log import logger
 from semalign.methods.base import Method, classifier_option
 from semalign.methods.semalign.prototypes import (
     BETTER_TEXT,
@@ -27,6 +24,9 @@ from semalign.methods.semalign.restyle import Restyle, phase_only, reduce_textur
 from semalign.methods.step import Batch, OfImages, PseudoLabels, Step
 from semalign.models.backbone import Backbone
 from semalign.models.prompts import class_prompts
+from semalign.utils.fingerprints import name_with_fingerprint
+from semalign.utils.log import logger
+from semalign.utils.tables import format_table
 
 
 class SemAlign(Method):
@@ -152,7 +152,7 @@ class SemAlign(Method):
             return f"Prompts: none. The rows of {encoder} must be, in order: {class_names}"
         prompts = class_prompts(class_names, settings["TEMPLATES"], settings["DESCRIPTIONS"], BETTER_TEXT)
         rows = [("" if number else name, text) for name, texts in prompts.items() for number, text in enumerate(texts)]
-        return table(["Class", f"Prompts for {encoder}"], rows)
+        return format_table(["Class", f"Prompts for {encoder}"], rows)
 
     @classmethod
     def page_prototypes(cls, settings: Mapping[str, Any], state: Mapping[str, Tensor], width: int) -> dict[str, Tensor]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from semalign.errors import SemAlignError, some
-from semalign.models.text import class_embeddings, twins_among
+from semalign.errors import SemAlignError, join_names
+from semalign.models.text_encoder import class_embeddings, indistinguishable_classes
 
 BETTER_TEXT = "Give better text in TRAINER.SEMALIGN.DESCRIPTIONS, or use none with TRAINER.SEMALIGN.PROTOTYPES random."
 
@@ -33,9 +33,9 @@ def shuffled_prototypes(embeddings: Tensor, seed: int) -> Tensor:
 
 def refuse_equal_prototypes(embeddings: Tensor, class_names: Sequence[str], encoder: str) -> None:
     """The losses would pull such classes together."""
-    if twins := twins_among(embeddings, class_names):
+    if twins := indistinguishable_classes(embeddings, class_names):
         raise SemAlignError(
-            f"The text encoder {encoder} cannot tell the classes {some(twins)} apart.\n"
+            f"The text encoder {encoder} cannot tell the classes {join_names(twins)} apart.\n"
             "Under TRAINER.SEMALIGN, give DESCRIPTIONS, a TEXT_ENCODER for their language, or PROTOTYPES random."
         )
 

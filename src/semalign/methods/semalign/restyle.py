@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from semalign.augment.colour import grey
-from semalign.augment.subsets import apply_where, on_device_of
-from semalign.data.preprocessing import Size
+from semalign.augment.views import apply_where
+from semalign.data.images.preprocessing import Size
+from semalign.utils.devices import to_device
 
 _OUTLINE_CONTRAST = 40  # grey levels for one standard deviation
 _COLOUR_STEP = 32  # 8 levels a channel
@@ -86,7 +87,7 @@ class Restyle(nn.Module):
 
     def _remember(self, images: Tensor) -> None:
         images = images[-len(self.bank) :]
-        self.bank[on_device_of(images, (self.seen + np.arange(len(images))) % len(self.bank))] = images
+        self.bank[to_device(images.device, (self.seen + np.arange(len(images))) % len(self.bank))] = images
         self.seen += len(images)
 
     def get_extra_state(self) -> int:

@@ -1,0 +1,1 @@
+"""Downloading the benchmarks, and drawing the demo's images."""

@@ -1,0 +1,1 @@
+"""Near-duplicate detection: which files show the same image."""

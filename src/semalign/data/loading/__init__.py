@@ -1,0 +1,1 @@
+"""Data loading for training: the cache of decoded images, the store that serves them, and the samplers."""

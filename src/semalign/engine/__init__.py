@@ -1,1 +1,0 @@
-"""What both hosts run: `configure`, `training.Training` and its parts. `builtin` is the host that needs no Dassl."""

@@ -1,0 +1,1 @@
+"""Scoring a model on images that it has not been trained on."""
