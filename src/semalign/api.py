@@ -7,11 +7,13 @@ from typing import Any
 from semalign.config.config import flatten
 from semalign.config.files import read_dataset_settings, read_settings
 from semalign.data.benchmarks import dataset_config
-from semalign.fitting.config import class_settings, table_settings
+from semalign.data.registry import total_labels
+from semalign.fitting.config import fit_config
 from semalign.fitting.distillation import teacher_settings
 from semalign.fitting.fit import run_fit
 from semalign.inference.predictor import Model, load
 from semalign.runs.run import STUDENT, Run
+from semalign.setup.data_arguments import class_settings, table_settings
 from semalign.setup.resolve import run_config
 from semalign.training.trainer import train_builtin
 from semalign.utils.log import capture_log
@@ -56,7 +58,9 @@ def fit(
             table_settings(str(root), str(table or ""), _words(labels)),
             teacher_settings(given) if distill else given,
         ]
-        fitted = run_fit(layers, labels_per_class, distill, given)
+        if labels_per_class is not None:
+            layers.append({"DATASET.NUM_LABELED": total_labels(fit_config(*layers), labels_per_class)})
+        fitted = run_fit(layers, distill, given)
     if distill:
         return load(Path(fitted.cfg.OUTPUT_DIR, STUDENT[0]), use_cuda=fitted.cfg.USE_CUDA)
     return Model(fitted.classifier, Run(fitted.cfg.OUTPUT_DIR).result_json)

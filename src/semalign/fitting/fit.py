@@ -18,7 +18,7 @@ from semalign.data.dataset import Dataset, Item
 from semalign.data.leakage import scorable
 from semalign.data.loading.cache import training_value_range
 from semalign.data.loading.store import drop_unreadable
-from semalign.data.registry import read_dataset, total_labels
+from semalign.data.registry import read_dataset
 from semalign.errors import SemAlignError, join_names
 from semalign.evaluation.evaluator import Evaluation
 from semalign.evaluation.metrics import Scores, log_scores
@@ -50,7 +50,6 @@ _PARTS = {"labels": "the labels' probe", "names": "the names", "images": "all so
 
 def run_fit(
     layers: Sequence[Layer],
-    labels_per_class: int | None = None,
     distill: str | None = None,
     student_settings: Settings | None = None,
 ) -> "Fit":
@@ -58,8 +57,6 @@ def run_fit(
     run = Run(last_given(layers, "OUTPUT_DIR"), layers)
     with capture_log() as log, run.locked():
         started, cfg = time.monotonic(), fit_config(*layers)
-        if labels_per_class is not None:
-            cfg = fit_config(*layers, {"DATASET.NUM_LABELED": total_labels(cfg, labels_per_class)})
         run.refuse_foreign_files()
         if run.is_started:
             refuse_another_experiment(run, cfg)
@@ -91,6 +88,20 @@ def _log_what_is_kept(cfg: Config, run: Run) -> None:
             f"So {join_names(cfg.DATASET.TARGET_DOMAINS)} stays out of the fit. To use every domain, choose another "
             f"--output-dir; --labels {run.path} brings along the labels that this fit was given."
         )
+
+
+def check_can_fit(dataset: Dataset) -> None:
+    names = dataset.class_names
+    if len(names) < 2:
+        found = f"only the class {join_names(names)}" if names else "no labels"
+        raise SemAlignError(f"{dataset.image_dir} has {found}. Label two classes or more, or name them in --classes.")
+    if len(dataset.train) < 2:
+        raise SemAlignError(f"The sources in {dataset.image_dir} need two readable images or more.")
+
+
+def classes_without_labels(dataset: Dataset) -> list[str]:
+    labels = {item.label for item in dataset.split.labeled}
+    return [name for label, name in enumerate(dataset.class_names) if label not in labels]
 
 
 class Fit:
@@ -134,7 +145,7 @@ class Fit:
             doubt,
             images.INTERPOLATION,
         )
-        problems = {
+        findings = {
             "shares": ensemble.shares,
             "unknown_classes": list(itertools.compress(dataset.class_names, ~ensemble.is_known)),
             "calibrated": scale is not None,
@@ -145,7 +156,7 @@ class Fit:
             },
             "features_failed": is_near_chance(ensemble.cross_validation),
         }
-        return classifier.to(self.device).eval(), problems
+        return classifier.to(self.device).eval(), findings
 
     def result(self, started: float) -> Result:
         cfg, dataset, classifier, weights = self.cfg, self.dataset, self.classifier, initial_weights(self.cfg)
@@ -176,15 +187,8 @@ class Fit:
         )
 
     def _read_names(self, dataset: Dataset) -> Tensor | None:
-        names, labels = dataset.class_names, {item.label for item in dataset.split.labeled}
-        if len(names) < 2:
-            found = f"only the class {join_names(names)}" if names else "no labels"
-            raise SemAlignError(
-                f"{dataset.image_dir} has {found}. Label two classes or more, or name them in --classes."
-            )
-        if len(dataset.train) < 2:
-            raise SemAlignError(f"The sources in {dataset.image_dir} need two readable images or more.")
-        return embed_class_names(self._given, names, [name for label, name in enumerate(names) if label not in labels])
+        check_can_fit(dataset)
+        return embed_class_names(self._given, dataset.class_names, classes_without_labels(dataset))
 
     def _features_of(self, items: Sequence[Item]) -> Tensor:
         if not items or items[0] not in self._of_scored:

@@ -1,13 +1,14 @@
 """From class names to the sentences that the text encoder reads."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from semalign.data.folder.label_names import clean_name
 from semalign.errors import SemAlignError, join_names, unknown_name
 from semalign.utils.files import read_yaml
 from semalign.utils.log import logger
+from semalign.utils.tables import format_table
 
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
@@ -40,6 +41,12 @@ def class_prompts(
         if (twin := first_with.setdefault(tuple(texts), name)) != name:
             logger.warning(f"The classes {twin} and {name} give the same prompts. {advice}")
     return prompts
+
+
+def format_prompts(prompts: Mapping[str, Sequence[str]], encoder: str) -> str:
+    """Return a table of each class's prompts, as `semalign check` prints it."""
+    rows = [("" if number else name, text) for name, texts in prompts.items() for number, text in enumerate(texts)]
+    return format_table(["Class", f"Prompts for {encoder}"], rows)
 
 
 def _is_a_code(words: str) -> bool:

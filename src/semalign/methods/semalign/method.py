@@ -23,10 +23,9 @@ from semalign.methods.semalign.prototypes import (
 from semalign.methods.semalign.restyle import Restyle, phase_only, reduce_texture, swap_amplitude
 from semalign.methods.step import Batch, OfImages, PseudoLabels, Step
 from semalign.models.backbone import Backbone
-from semalign.models.prompts import class_prompts
+from semalign.models.prompts import class_prompts, format_prompts
 from semalign.utils.fingerprints import name_with_fingerprint
 from semalign.utils.log import logger
-from semalign.utils.tables import format_table
 
 
 class SemAlign(Method):
@@ -151,8 +150,7 @@ class SemAlign(Method):
         if encoder.endswith(".npy"):
             return f"Prompts: none. The rows of {encoder} must be, in order: {class_names}"
         prompts = class_prompts(class_names, settings["TEMPLATES"], settings["DESCRIPTIONS"], BETTER_TEXT)
-        rows = [("" if number else name, text) for name, texts in prompts.items() for number, text in enumerate(texts)]
-        return format_table(["Class", f"Prompts for {encoder}"], rows)
+        return format_prompts(prompts, encoder)
 
     @classmethod
     def page_prototypes(cls, settings: Mapping[str, Any], state: Mapping[str, Tensor], width: int) -> dict[str, Tensor]:
