@@ -31,6 +31,11 @@ def join_names(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(escape_for_terminal(str(name)) for name in listed[:most]) + rest
 
 
+def count_of(number: int, singular: str, plural: str = "") -> str:
+    """Return a number with its noun, as in "1 file" or "2,048 files". Give `plural` if it is not `singular` + "s"."""
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
+
+
 def first_line(error: BaseException) -> str:
     """What a library said went wrong, without its paragraphs of advice."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
