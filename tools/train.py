@@ -40,7 +40,7 @@ def train(args: argparse.Namespace, layers: list[Settings]) -> None:
     from semalign.training.trainer import train_builtin  # torch is slow to import; --help should not wait
 
     if plugin := plugin_for(args.engine):
-        plugin.train_ours(layers, only_build=args.no_train)
+        plugin.train_method(layers, only_build=args.no_train)
     else:
         train_builtin(run_config(*layers), only_build=args.no_train)
 
@@ -60,7 +60,7 @@ def evaluate(args: argparse.Namespace, layers: list[Settings]) -> None:
 
     folder = model_dir(args, layers)
     if plugin := plugin_for(args.engine):
-        eval_only(folder, args.load_epoch, layers, plugin.read_under_dassl, plugin.dassls_dataset_options())
+        eval_only(folder, args.load_epoch, layers, plugin.read_under_dassl, plugin.dassl_dataset_options())
     else:
         eval_only(folder, args.load_epoch, layers)
 
@@ -69,7 +69,7 @@ def run_dassls_own(name: str, args: argparse.Namespace, layers: list[Settings]) 
     if args.engine == "builtin":
         raise SemAlignError(f"dassl:{name} runs only under Dassl. Leave out --engine builtin.")
     folder = model_dir(args, layers) if args.eval_only else None
-    required_plugin().run_dassls_own(name, layers, model_dir=folder, epoch=args.load_epoch, only_build=args.no_train)
+    required_plugin().run_dassl_trainer(name, layers, model_dir=folder, epoch=args.load_epoch, only_build=args.no_train)
 
 
 def model_dir(args: argparse.Namespace, layers: list[Settings]) -> str:
