@@ -1,4 +1,4 @@
-"""The Dassl plugin, for the commands that can do without it."""
+"""Import the Dassl plugin on demand, so that the commands also run where Dassl is not installed."""
 
 import importlib
 from types import ModuleType
@@ -8,6 +8,7 @@ from semalign.utils.log import logger
 
 
 def required_plugin() -> ModuleType:
+    """Return the plugin's `launch` module, or raise a `SemAlignError` if Dassl cannot be imported."""
     try:
         importlib.import_module("dassl.engine")
     except ImportError as error:
@@ -18,7 +19,7 @@ def required_plugin() -> ModuleType:
 
 
 def plugin_for(engine: str) -> ModuleType | None:
-    """None where the built-in loop is to run: as asked, or because Dassl does not import."""
+    """Return the plugin's `launch` module for this --engine, or None if the built-in engine is to run."""
     if engine == "builtin":
         return None
     if engine == "auto" and not _dassl_imports():
@@ -32,7 +33,7 @@ def _dassl_imports() -> bool:
     except ImportError as error:
         if error.name != "dassl":
             logger.warning(
-                f"Dassl is there but does not import: {first_line(error)}. Install semalign's extra [dassl]."
+                f"Dassl is installed but does not import: {first_line(error)}. Install semalign's extra [dassl]."
             )
         return False
     return True

@@ -1,50 +1,56 @@
-"""Show what training would see: counts, prompts, unreadable files, and copies.
+"""Show the images, labels and prompts that `train` or `fit` would see.
 
-It takes the flags of `train`; without --dataset-config-file, --root is a folder of your own images.
+Put `check` before a command, with all its flags. The default command is `train`.
+
+    semalign check images
+    semalign check fit images --table labels.csv --classes cat dog
+    semalign check train data --dataset pacs --target-domains photo
+
+It prints the counts of each domain and class, the prompts, the duplicates and the files that cannot be read. It loads
+no weights and writes no run. To check a folder that is itself named `train` or `fit`, write ./train.
+
+`semalign train --help` and `semalign fit --help` list the flags.
 """
 
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
-from semalign.cli import Parser, add_data_flags, config_layers, run_command
-from semalign.config.merging import check_for_ignored_settings
-from semalign.config.option import AUTO
-from semalign.data.check import COUNTS_HEADER, count_images, find_decode_problems, list_duplicates
-from semalign.data.loading.cache import training_value_range
-from semalign.data.registry import read_dataset
+from semalign.cli import arguments_from_flags, run_command
+from semalign.config.dassl_keys import DASSL_BENCHMARK_NAMES
+from semalign.config.keys import FIT
+from semalign.config.merging import last_given
 from semalign.errors import SemAlignError
-from semalign.utils.tables import format_table
+from semalign.tools import fit, train
+from semalign.tools._plugin import plugin_for
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
-    add_data_flags(parser)
-    parser.set_defaults(dataset_config_file="configs/datasets/folder.yaml")
-    args, pairs = parser.parse_with_pairs(argv)
-    from semalign.methods import find_method
-    from semalign.setup.resolve import build_config  # torch is slow to import; --help should not wait
+    """Run the command."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or "-h" in words or "--help" in words:
+        print(f"usage: semalign check [train | fit] ROOT ...\n\n{__doc__}", end="")
+        return
+    named = words.pop(0) if words[0] in ("train", "fit") else ""
+    args, pairs = fit.parse(words, needs_output_dir=False) if named == "fit" else train.parse(words)
+    if getattr(args, "eval_only", False):
+        raise SemAlignError("`check` cannot show --eval-only, which changes nothing. Run that command itself.")
+    if named and Path(named).is_dir() and not (args.positional_root or args.root or args.output_dir or pairs):
+        raise SemAlignError(f"'{named}' is read as the command to check. For the folder of that name, write ./{named}.")
+    # Without an output folder, no stored run has a say.
+    arguments = arguments_from_flags(args, pairs if args.output_dir else {"OUTPUT_DIR": ""} | pairs)
+    from semalign.check import check_fit, check_training  # torch is slow to import, and --help should not wait for it.
+    from semalign.data.registry import BUILTIN_DATASETS
 
-    cfg = build_config(*config_layers(args, pairs))
-    check_for_ignored_settings(cfg)
-    dataset = read_dataset(cfg)
-    print(format_table(COUNTS_HEADER, count_images(dataset)), end="\n\n")
-    method = find_method(cfg.TRAINER.NAME)
-    print(method.check_notes(method.settings_in(cfg.node), dataset.class_names), end="\n\n", flush=True)
-    value_range = training_value_range(dataset) if cfg.INPUT.VALUE_RANGE == AUTO else cfg.INPUT.VALUE_RANGE
-    problems = find_decode_problems(dataset, value_range, cfg.DATALOADER.NUM_WORKERS)
-    unreadable = problems.unreadable
-    lists: dict[tuple[str, ...], Sequence[Sequence[str]]] = {
-        ("Copy", "In training"): list_duplicates(dataset),
-        ("Passed over, as no image",): [(path,) for path in dataset.non_images],
-        ("Far outside the range", "How"): sorted(problems.out_of_range.items()),
-        ("Unreadable", "Why"): sorted(unreadable.items()),
-    }
-    for header, rows in lists.items():
-        if rows:
-            print(format_table(header, rows), end="\n\n")
-    if unreadable and not cfg.DATASET.SKIP_UNREADABLE:
-        raise SemAlignError(f"Unreadable images: {len(unreadable)}. Repair or remove those listed above.")
-    verdict = "Training can start, and deals with the files above as listed." if any(lists.values()) else "No faults."
-    print(verdict if dataset.test else f"{verdict} To look for copies between domains, name --target-domains.")
+    if named == "fit" or arguments.trainer_name == FIT:
+        check_fit(arguments.fit_layers(getattr(args, "distill", None)))
+        return
+    layers = arguments.train_layers()
+    is_builtin = last_given(layers, "DATASET.NAME") in (*BUILTIN_DATASETS, *DASSL_BENCHMARK_NAMES)
+    if plugin := None if is_builtin else plugin_for(args.engine):
+        check_training(layers, plugin.read_under_dassl, plugin.dassl_dataset_options())
+    else:
+        check_training(layers)
 
 
 if __name__ == "__main__":

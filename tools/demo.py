@@ -1,4 +1,7 @@
-"""Train SemAlign on handwritten digits in three styles, test it on a fourth, and write the run's page."""
+"""Train SemAlign on digits in three styles, and test it on a fourth.
+
+It runs on a CPU, downloads ResNet-18 and a small text encoder, and ends by writing a page of figures.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,10 +10,16 @@ from semalign.cli import Parser, run_command
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command."""
     parser = Parser(__doc__)
-    parser.add_argument("--output-dir", type=Path, default=Path("output/demo"), help="default: output/demo")
+    parser.add_argument(
+        "--output-dir",
+        type=Path,
+        default=Path("output/demo"),
+        help="the folder for the images and the run (default: output/demo)",
+    )
     args, pairs = parser.parse_with_pairs(argv)
-    from semalign import api  # torch is slow to import; --help should not wait
+    from semalign import api  # torch is slow to import, and --help should not wait for it.
     from semalign.data.download.install.demo_digits import write_demo_digits
     from semalign.tools import visualize
 

@@ -1,30 +1,41 @@
-"""Fit a model to your images in minutes, on a frozen backbone. After new labels or images, run it again."""
+"""Fit a classifier on a frozen backbone, in minutes on a CPU.
 
+    semalign fit images --output-dir output/run
+
+The features are cached, so run it again whenever you have new labels or images.
+"""
+
+import argparse
 from collections.abc import Sequence
 
-from semalign.cli import Parser, positive, run_command
+from semalign.cli import Parser, add_data_flags, arguments_from_flags, run_command
+from semalign.config.config import Settings
+
+
+def parse(argv: Sequence[str] | None, *, needs_output_dir: bool = True) -> tuple[argparse.Namespace, Settings]:
+    """Return the command's flags and its `KEY VALUE` pairs."""
+    parser = Parser(__doc__)
+    parser.add_argument(
+        "--output-dir", metavar="RUN", required=needs_output_dir, help="the folder for the model and its result"
+    )
+    add_data_flags(parser)
+    model = parser.add_argument_group("model")
+    model.add_argument("--backbone", help="a timm name, or a Hugging Face id or folder (default: SigLIP B/16)")
+    model.add_argument(
+        "--distill",
+        metavar="BACKBONE",
+        help="afterwards, train this smaller network on the fit's predictions, in RUN/distilled",
+    )
+    return parser.parse_with_pairs(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
-    parser.add_argument("root", help="the folder of your images")
-    parser.add_argument("--output-dir", required=True, help="the run folder")
-    parser.add_argument("--table", help="a table of path, label and domain, in place of the folders")
-    parser.add_argument(
-        "--labels", nargs="+", metavar="TABLE", help="more labels, as from `suggest` or `audit`; or a run folder"
-    )
-    parser.add_argument("--classes", nargs="+", help="names, a .txt file of them, or a YAML file of descriptions")
-    parser.add_argument("--source-domains", nargs="+", help="default: all but the target")
-    parser.add_argument("--target-domains", nargs="+", help="the unseen domain to test on")
-    parser.add_argument("--labels-per-class", type=positive, help="in each source; the other labels are hidden")
-    parser.add_argument("--seed", type=int, help="draws those labels; default: 1")
-    parser.add_argument("--backbone", help="a timm name, or a Hugging Face id or folder; default: SigLIP B/16")
-    parser.add_argument("--distill", metavar="BACKBONE", help="then train this one to agree, in RUN/distilled")
-    parser.add_argument("--dataset", default="folder", help="a benchmark under ROOT, such as pacs, or a config file")
-    args, pairs = parser.parse_with_pairs(argv)
-    from semalign import api  # torch is slow to import; --help should not wait
+    """Run the command."""
+    args, pairs = parse(argv)
+    arguments = arguments_from_flags(args, pairs)
+    from semalign.fitting.fit import run_fit  # torch is slow to import, and --help should not wait for it.
 
-    api.fit(**vars(args), settings=pairs)
+    run_fit(arguments.fit_layers(args.distill), args.distill, arguments.student_settings)
 
 
 if __name__ == "__main__":

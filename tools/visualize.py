@@ -1,4 +1,7 @@
-"""Draw the paper's figures for a run, and gather them in one HTML page. Several runs are also compared."""
+"""Draw a run's curves, confusion matrix, t-SNE and Grad-CAM on one page.
+
+With several runs, it also draws their curves and features side by side.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,15 +15,18 @@ from semalign.tools._plugin import required_plugin
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command."""
     parser = Parser(__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="run folders")
-    parser.add_argument("--output-dir", type=Path, help="default: RUN/figures for one run, else figures")
-    parser.add_argument("--root", help="where the images are now, if they have moved")
+    parser.add_argument(
+        "--output-dir", type=Path, help="the folder to write to (default: RUN/figures for one run, else figures)"
+    )
+    parser.add_argument("--root", help="the folder of the images, if they have moved since the run")
     args = parser.parse_args(argv)
     datasets = {Run(path).settings["DATASET.NAME"] for path in args.runs}
     from semalign.figures.plots import StoredRun
     from semalign.figures.run_page import (
-        write_comparison,  # torch is slow to import; --help should not wait
+        write_comparison,  # torch is slow to import, and --help should not wait for it.
         write_page,
     )
 
@@ -38,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     numbers = write_comparison(runs, folder)
     print(f"Compared them in {folder / 'curves.png'} and {folder / 'tsne.png'}")
     for name, sign in numbers.items():
-        print(f"There, {sign} is {escape_for_terminal(name)}: no installed font has its letters.")
+        print(f"In those figures, {sign} stands for {escape_for_terminal(name)}, which no installed font can draw.")
 
 
 if __name__ == "__main__":

@@ -1,19 +1,14 @@
-"""The Python interface: `semalign.fit`, `semalign.train` and `semalign.load`."""
+"""`semalign.fit` and `semalign.train`, the Python forms of those two commands."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from semalign.arguments import Arguments
 from semalign.config.config import flatten
-from semalign.config.files import read_dataset_settings, read_settings
-from semalign.data.benchmarks import dataset_config
-from semalign.data.registry import total_labels
-from semalign.fitting.config import fit_config
-from semalign.fitting.distillation import teacher_settings
 from semalign.fitting.fit import run_fit
 from semalign.inference.predictor import Model, load
 from semalign.runs.run import STUDENT, Run
-from semalign.setup.data_arguments import class_settings, table_settings
 from semalign.setup.resolve import run_config
 from semalign.training.trainer import train_builtin
 from semalign.utils.log import capture_log
@@ -33,41 +28,56 @@ def fit(
     seed: int | None = None,
     backbone: str | Path | None = None,
     distill: str | None = None,
-    dataset: str | Path = "folder",
+    dataset: str | Path | None = None,
+    config_file: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Fit a model on frozen features as `semalign fit` does, and return it; with `distill`, return its student.
+    """Fit a linear classifier on the features of a frozen backbone, as `semalign fit` does.
 
-    The arguments are the command's flags, and `settings` takes config keys. What is left out takes its default, or
-    its stored value in a fit's folder. Bad input raises `SemAlignError`.
+    An argument that you leave out takes its stored value if `output_dir` holds a fit, and otherwise its default.
+
+    Args:
+        root: The folder of your images, or the folder that a benchmark was downloaded to.
+        output_dir: The run folder, which receives the model and its result.
+        table: A CSV file or workbook of paths and labels, read in place of the folder names.
+        labels: Tables of extra labels, such as those of `semalign suggest`, or run folders that keep some.
+        classes: All class names, a text file of them, or a YAML file with a description of each.
+        source_domains: The domains to fit on. The default is all but the target.
+        target_domains: The domains to leave out and test on.
+        labels_per_class: Keep this many labels of each class in each source, and hide the others.
+        seed: Draws the labels that are kept. The default is 1.
+        backbone: A timm name, or a Hugging Face id or folder. The default is SigLIP B/16.
+        distill: A backbone, such as "resnet18", to train on the fit's probabilities afterwards.
+        dataset: A benchmark such as "pacs", or a dataset's config file. The default is "folder": your own images.
+        config_file: A YAML file of config keys.
+        settings: Config keys, as in `{"TRAIN.PRECISION": "fp32"}`. With `distill`, the training keys are the student's.
+
+    Returns:
+        The fitted model, or with `distill` its student.
+
+    Raises:
+        SemAlignError: If the input is refused. The message names the cause and the cure.
     """
-    arguments = {
-        "DATASET.ROOT": root,
-        "OUTPUT_DIR": output_dir,
-        "DATASET.SOURCE_DOMAINS": source_domains,
-        "DATASET.TARGET_DOMAINS": target_domains,
-        "SEED": seed,
-        "MODEL.BACKBONE.NAME": backbone,
-    }
-    given = flatten(settings or {})
+    arguments = Arguments(
+        root=root,
+        output_dir=output_dir,
+        table=table,
+        labels=labels,
+        classes=classes,
+        source_domains=source_domains,
+        target_domains=target_domains,
+        labels_per_class=labels_per_class,
+        seed=seed,
+        backbone=backbone,
+        dataset=dataset,
+        config_file=config_file,
+        settings=flatten(settings or {}),
+    )
     with capture_log(), preserve_random_state():
-        layers = [
-            read_dataset_settings(dataset_config(str(dataset))),
-            {key: value for key, value in arguments.items() if value is not None},
-            class_settings(_words(classes)),
-            table_settings(str(root), str(table or ""), _words(labels)),
-            teacher_settings(given) if distill else given,
-        ]
-        if labels_per_class is not None:
-            layers.append({"DATASET.NUM_LABELED": total_labels(fit_config(*layers), labels_per_class)})
-        fitted = run_fit(layers, distill, given)
+        fitted = run_fit(arguments.fit_layers(distill), distill, arguments.student_settings)
     if distill:
         return load(Path(fitted.cfg.OUTPUT_DIR, STUDENT[0]), use_cuda=fitted.cfg.USE_CUDA)
     return Model(fitted.classifier, Run(fitted.cfg.OUTPUT_DIR).result_json)
-
-
-def _words(given: str | Path | Sequence[str | Path] | None) -> list[str]:
-    return [str(given)] if isinstance(given, str | Path) else [str(each) for each in given or ()]
 
 
 def train(
@@ -75,33 +85,62 @@ def train(
     output_dir: str | Path,
     *,
     trainer: str | None = None,
-    dataset: str | Path = "folder",
+    table: str | Path | None = None,
+    labels: str | Path | Sequence[str | Path] | None = None,
+    classes: str | Path | Sequence[str] | None = None,
     source_domains: Sequence[str] | None = None,
     target_domains: Sequence[str] | None = None,
+    labels_per_class: int | None = None,
     seed: int | None = None,
+    backbone: str | Path | None = None,
+    dataset: str | Path | None = None,
     config_file: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Train as `semalign train --engine builtin` does, and return the model. The same call resumes a broken run.
+    """Train a whole network with SemAlign or a baseline, as `semalign train --engine builtin` does.
 
-    `dataset` is "folder", a benchmark such as "pacs", or a dataset's config file. `settings` takes any config
-    key, as in `{"OPTIM.MAX_EPOCH": 5}`. What is left out takes its default, or its stored value in a run's folder.
-    Bad input raises `SemAlignError`.
+    The same call resumes an interrupted run. An argument that you leave out takes its stored value if `output_dir`
+    holds a run, and otherwise its default.
+
+    Args:
+        root: The folder of your images, or the folder that a benchmark was downloaded to.
+        output_dir: The run folder, which receives the checkpoint, the log and the result.
+        trainer: "SemAlign" (the default), a baseline such as "FixMatch", or your own class as "FILE.py:Name".
+        table: A CSV file or workbook of paths and labels, read in place of the folder names.
+        labels: Tables of extra labels, such as those of `semalign suggest`, or run folders that keep some.
+        classes: All class names, a text file of them, or a YAML file with a description of each.
+        source_domains: The domains to train on. The default is all but the target.
+        target_domains: The domains to leave out and test on.
+        labels_per_class: Keep this many labels of each class in each source, and hide the others.
+        seed: Draws the labels that are kept, the batches and the head's initial weights. The default is 1.
+        backbone: A timm name, or a Hugging Face id or folder. The default is "resnet18".
+        dataset: A benchmark such as "pacs", or a dataset's config file. The default is "folder": your own images.
+        config_file: A YAML file of config keys.
+        settings: Config keys, as in `{"OPTIM.MAX_EPOCH": 5}`.
+
+    Returns:
+        The trained model.
+
+    Raises:
+        SemAlignError: If the input is refused. The message names the cause and the cure.
     """
-    arguments = {
-        "DATASET.ROOT": root,
-        "OUTPUT_DIR": output_dir,
-        "TRAINER.NAME": trainer,
-        "DATASET.SOURCE_DOMAINS": source_domains,
-        "DATASET.TARGET_DOMAINS": target_domains,
-        "SEED": seed,
-    }
+    arguments = Arguments(
+        root=root,
+        output_dir=output_dir,
+        trainer=trainer,
+        table=table,
+        labels=labels,
+        classes=classes,
+        source_domains=source_domains,
+        target_domains=target_domains,
+        labels_per_class=labels_per_class,
+        seed=seed,
+        backbone=backbone,
+        dataset=dataset,
+        config_file=config_file,
+        settings=flatten(settings or {}),
+    )
     with capture_log(), preserve_random_state():
-        cfg = run_config(
-            read_settings(dataset_config(str(dataset))),
-            read_settings(config_file) if config_file else {},
-            {key: value for key, value in arguments.items() if value is not None},
-            flatten(settings or {}),
-        )
+        cfg = run_config(*arguments.train_layers())
         train_builtin(cfg)
     return load(cfg.OUTPUT_DIR, use_cuda=cfg.USE_CUDA)
