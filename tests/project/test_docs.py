@@ -35,7 +35,7 @@ def test_the_example_of_a_new_method_runs_in_a_sweep_and_is_reported(miniatures,
     assert re.search(r"^SoftMatch\S* +\d+\.\d", spawn("report", "runs", cwd=tmp_path).stdout, re.MULTILINE)
 
 
-@pytest.mark.parametrize(("name", "runs"), [("adding-a-method.md", 6 * 4), ("comparing.md", 7 * 8)])
+@pytest.mark.parametrize(("name", "runs"), [("adding-a-method.md", 6 * 4), ("reproducing.md", 7 * 8)])
 def test_a_guides_sweep_for_selection_is_sound(name, runs, tmp_path, monkeypatch, said):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "soft_match.py").write_text(examples("adding-a-method.md", "python")[0])
@@ -146,7 +146,7 @@ def test_the_table_of_backbones_is_what_the_result_files_hold():
     for label, _ in runs:
         keys = [(label, head, key) for key in ("val_accuracy", "accuracy") for head in (0.01, 0.001)]
         cells = [f" {runs[label, head][key]:.1f} |" if (label, head) in runs else " |" for label, head, key in keys]
-        assert f"| {label} |{''.join(cells)}\n" in page("backbones.md")
+        assert f"| {label} |{''.join(cells)}\n" in page("results.md")
 
 
 @pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
