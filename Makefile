@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 IS_TOO_OLD := -c 'import sys; sys.exit(sys.version_info >= (3, 11))'
 
-.PHONY: test lint demo
+.PHONY: test quick lint demo
 
 test: lint
 	$(BIN)/pytest --numprocesses 2
+
+quick: .venv/installed-test
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

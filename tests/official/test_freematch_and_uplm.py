@@ -17,9 +17,9 @@ from torch import nn
 
 from official.stored import store_if_asked, stored
 from official.tensors import assert_close, default_dtype, generator, seeded_noise, set_seeded_weights, summaries
-from semalign.engine.configure import build_config
 from semalign.methods import Backbone, Batch, find_method
 from semalign.models.backbone import BackboneSpec
+from semalign.setup.resolve import build_config
 
 CLASSES, LABELED, WIDTH = 7, 16, 24
 MEAN, STD = 0.5, 0.1  # of pixels, on the scale 0 to 1

@@ -8,9 +8,9 @@ from support import checkout
 
 from official.stored import store_if_asked, stored
 from official.tensors import generator
+from semalign.reports.columns import read_report
 from semalign.runs.result import Result
-from semalign.study.plan import Plan, PlannedRun, write_plan
-from semalign.study.results import read_report
+from semalign.runs.sweep_plan import Plan, PlannedRun, write_plan
 
 SEEDS, POINTS, SOURCES = range(10, 30), 5, ["art_painting", "cartoon", "sketch"]
 

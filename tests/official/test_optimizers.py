@@ -7,10 +7,10 @@ from torch import nn
 
 from official.stored import store_if_asked, stored
 from official.tensors import assert_close, default_dtype, set_seeded_weights, summaries, uniform
-from semalign.engine.configure import build_config
-from semalign.engine.optimization import Optimizers
 from semalign.methods import Backbone, find_method
 from semalign.models.backbone import BackboneSpec
+from semalign.setup.resolve import build_config
+from semalign.training.optim import Optimizers
 
 # Each side takes the weight decay, the momentum and Adam's betas from its own defaults.
 CASES = {

@@ -6,7 +6,7 @@ from support import needs_dassl
 
 from official.stored import store_if_asked, stored
 from official.tensors import generator
-from semalign.data.sampling import DomainSampler
+from semalign.data.loading.sampling import DomainSampler
 
 DOMAINS, SHARE, SEEDS = 3, 16, range(5)
 

@@ -5,9 +5,8 @@ import torch
 from support import needs_dassl
 
 from official.stored import store_if_asked, stored
-from semalign.engine.configure import build_config
-from semalign.engine.schedules import Schedule
-from semalign.engine.timeline import Timeline
+from semalign.setup.resolve import build_config
+from semalign.training.optim import Schedule, Timeline
 
 EPOCHS, EPOCH_STEPS = 20, 3
 SHARED = {"LR": 0.003, "MAX_EPOCH": EPOCHS}
@@ -40,6 +39,6 @@ def test_dassl_gives_the_stored_rates(name):
 def test_our_schedule_gives_the_stored_rate_in_every_step_of_an_epoch(name):
     options = build_config({f"OPTIM.{key}": value for key, value in (SHARED | CASES[name]).items()}).OPTIM
     timeline = Timeline(EPOCH_STEPS, 300)  # These schedules follow MAX_EPOCH, whatever the run's number of steps.
-    rates = [Schedule.from_node(options).rate(step, timeline) for step in range(EPOCHS * EPOCH_STEPS)]
+    rates = [Schedule.from_node(options).learning_rate(step, timeline) for step in range(EPOCHS * EPOCH_STEPS)]
     expected = [rate for rate in stored(f"schedule_{name}") for _ in range(EPOCH_STEPS)]
     assert rates == pytest.approx(expected, rel=1e-10, abs=0)

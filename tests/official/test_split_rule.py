@@ -13,8 +13,8 @@ from support import TINY, checkout, picture, save
 from official.checkouts import import_from
 from official.stored import store_if_asked, stored
 from official.tensors import generator
-from semalign.data.readers import read_dataset
-from semalign.engine.configure import build_config
+from semalign.data.registry import read_dataset
+from semalign.setup.resolve import build_config
 
 CLASSES = ["dog", "elephant", "giraffe", "guitar", "horse", "house", "person"]
 DOMAINS = {

@@ -25,13 +25,13 @@ from official.tensors import (
     set_seeded_weights,
     summaries,
 )
-from semalign.config.tree import read_settings
-from semalign.engine.backbones import backbone_of
-from semalign.engine.configure import build_config
-from semalign.engine.optimization import Optimizers
+from semalign.config.files import read_settings
 from semalign.methods import Backbone, Batch, find_method
 from semalign.models.adain import AdaIN
 from semalign.models.backbone import BackboneSpec
+from semalign.setup.build import build_backbone
+from semalign.setup.resolve import build_config
+from semalign.training.optim import Optimizers
 
 DOMAINS, CLASSES = 3, 7  # Each domain has one labeled image of each class, and as many unlabeled images.
 SMALL_WIDTH = 32
@@ -200,7 +200,7 @@ def our_step(case, settings, adain_files):
     shared[f"{node}.CONF_THRE"] = case.threshold
     cfg = build_config(settings, shared, {f"TRAINER.STYLEMATCH.{key}": file for key, file in adain_files.items()})
     spec = BackboneSpec("small", cfg.INPUT.SIZE, cfg.INPUT.PIXEL_MEAN, cfg.INPUT.PIXEL_STD)
-    backbone = backbone_of(cfg) if case.is_on_resnet else Backbone(spec, small_network())
+    backbone = build_backbone(cfg) if case.is_on_resnet else Backbone(spec, small_network())
     method = find_method(case.method)(backbone, list("tuvwxyz"), cfg)
     labels, views = seeded_batch(case.side)
     batch = Batch(labels, DOMAINS, *views)
