@@ -11,7 +11,7 @@ import pytest
 from support import OWN, config, paths, read, refusal, run, train
 
 from semalign.data.folder.contents import read_contents
-from semalign.data.folder.label_table import filled_labels, is_review_table
+from semalign.data.folder.label_table import is_review_table, read_labeled_rows
 from semalign.data.request import DataRequest
 
 TABLE = """path,label,domain
@@ -141,33 +141,33 @@ def test_what_is_a_class(with_table, labels, classes):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (labeled_as("1", "-1"), "is '-1' a class?"),
-        (labeled_as("-2", "-1", "0", "1"), "is '-1' a class?"),
-        (labeled_as("cat", "dog", "None"), "is 'None' a class?"),
-        (labeled_as("+", "-", "++"), "is '-' a class?"),
-        (labeled_as("EU", "AS", "NA"), "is 'NA' a class?"),
-        (labeled_as("cat", "dog", "#REF!"), "is '#REF!' a class?"),
+        (labeled_as("1", "-1"), "'-1' could be a class"),
+        (labeled_as("-2", "-1", "0", "1"), "'-1' could be a class"),
+        (labeled_as("cat", "dog", "None"), "'None' could be a class"),
+        (labeled_as("+", "-", "++"), "'-' could be a class"),
+        (labeled_as("EU", "AS", "NA"), "'NA' could be a class"),
+        (labeled_as("cat", "dog", "#REF!"), "'#REF!' could be a class"),
         *((labeled_as("dog", "house", both), "several labels") for both in ["dog;house", "house, dog", "dog house"]),
         (labeled_as("dog", "cat", "dog|house"), "several labels"),
         (labeled_as("['dog']", "['dog', 'house']"), "several labels"),
         (labeled_as("dog", "dog.", "cat"), "Spell them alike"),
         (with_column("category", "big", "big", "big", "small"), "'label' or 'category' could be the label"),
         ("path,label\n" + "a/cat/0.png,кошка\na/dog/0.png,собака\n" * 3, "Save it as UTF-8"),
-        (TABLE.partition("\n")[2], "must name the columns"),
+        (TABLE.partition("\n")[2], "has no header"),
         (TABLE + "a/cat/0.png,dog,x\n", "line 6 lists a/cat/0.png again"),
         (TABLE + "a/cat/1.png,big,cat,x\n", "more cells than the header"),
         (TABLE + 'a/cat/1.png,"cat,x\n', "not valid CSV"),
-        ("", "must name the columns"),
+        ("", "It is empty"),
         (TABLE.partition("\n")[0], "no rows below its header"),
         (TABLE + "a/cat/1.png,cat\0,x\n", "line 6 has a control character"),
     ],
     ids=lambda _: "",
 )
-def test_a_doubtful_table_is_refused(with_table, content, cause):
+def test_an_ambiguous_table_is_refused(with_table, content, cause):
     assert cause in refusal(with_table, content.encode("cp1251") if "кошка" in content else content)
 
 
-def test_the_cures_of_a_doubtful_table(with_table):
+def test_the_cures_of_an_ambiguous_table(with_table):
     assert with_table(labeled_as("1", "-1"), {"DATASET.LITERAL_LABELS": True}).class_names == ["-1", "1"]
     two = with_column("category", "big", "big", "big", "small")
     assert with_table(two, {"DATASET.COLUMNS": "[path,category]"}).class_names == ["big", "small"]
@@ -177,16 +177,16 @@ def test_the_cures_of_a_doubtful_table(with_table):
     ("header", "named"),
     [("split", "[]"), ("split", "[path,label]"), ("set", "[path,label,domain]"), ("fold", "[path,label,none,fold]")],
 )
-def test_a_column_of_parts(with_table, header, named):
+def test_a_split_column(with_table, header, named):
     dataset = with_table(with_column(header, "train", "train", "train", "test"), {"DATASET.COLUMNS": named})
     assert (paths(dataset.test), len(dataset.train)) == ({"b/dog/0.png"}, 3)
 
 
 @pytest.mark.parametrize("named", ["[path,label,domain,none]", "[path,label,split]"])
-def test_a_column_of_parts_is_passed_over_only_on_request(with_table, named):
+def test_a_split_column_is_ignored_only_on_request(with_table, named):
     table = with_column("split", "train", "train", "train", "test")
     assert len(with_table(table, {"DATASET.COLUMNS": named}).train) == 4
-    assert "must name the columns" in refusal(with_table, table, {"DATASET.COLUMNS": "[path,label,domain,slpit]"})
+    assert "has no header" in refusal(with_table, table, {"DATASET.COLUMNS": "[path,label,domain,slpit]"})
 
 
 @pytest.mark.parametrize("found", [0, 2])
@@ -209,7 +209,7 @@ def test_a_relative_table_is_found_from_another_folder(own_images, tmp_path, mon
 
 
 def put(root, *names):
-    """Files that are named like images. Reading a table decodes none."""
+    """Create files that are named like images. Reading a table decodes none."""
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(name)
@@ -233,7 +233,7 @@ def contents_of(root):
 
 @pytest.fixture
 def entries_of(root, contents_of):
-    """Of a table of cats and dogs by turns, with these columns. Bars separate a column's cells."""
+    """Read a table of alternating cats and dogs with these extra columns. Bars separate a column's cells."""
 
     def entries(columns, **keys):
         rows = list(zip(*(cells.split("|") for cells in columns.values()), strict=True))
@@ -245,12 +245,12 @@ def entries_of(root, contents_of):
 
 
 def groups_of(entries):
-    """A letter for each row: the same for one group, and a dash for none."""
+    """Return a letter for each row: the same for one group, and a dash for none."""
     groups = list(dict.fromkeys(entry.group for entry in entries if entry.group))
     return "".join("abcdefgh"[groups.index(entry.group)] if entry.group else "-" for entry in entries)
 
 
-def parts_of(entries):
+def splits_of(entries):
     return " ".join(entry.split_name or "-" for entry in entries)
 
 
@@ -264,7 +264,7 @@ def offered_columns(message):
 @pytest.mark.parametrize("named", ["[]", "[path,label]", "[path,label,none,none]"])
 def test_a_group_column_is_found(entries_of, said, name, named):
     assert groups_of(entries_of({name: "1|1|2|2|3|3"}, COLUMNS=named)) == "aabbcc"
-    assert f"Groups, from the table's '{name}': 3." in said()
+    assert f"Found 3 groups in the column '{name}'." in said()
 
 
 @pytest.mark.parametrize(
@@ -310,7 +310,7 @@ def test_the_group_column_is_named_or_turned_off(entries_of):
 
 
 @pytest.mark.parametrize(
-    ("columns", "parts"),
+    ("columns", "splits"),
     [
         ({"Usage": "Training|PublicTest|PrivateTest"}, "train test test"),
         ({"split": "|n/a|test"}, "train train test"),
@@ -333,8 +333,8 @@ def test_the_group_column_is_named_or_turned_off(entries_of):
         ({"test": "PCR|PCR|swab", "val": "0|1|2.5", "status": "valid|valid|invalid"}, "- - -"),
     ],
 )
-def test_reserved_rows_are_honoured(entries_of, columns, parts):
-    assert parts_of(entries_of(columns)) == parts
+def test_val_and_test_rows_are_detected(entries_of, columns, splits):
+    assert splits_of(entries_of(columns)) == splits
 
 
 @pytest.mark.parametrize(
@@ -355,31 +355,37 @@ def test_reserved_rows_are_honoured(entries_of, columns, parts):
 def test_a_split_that_is_not_understood_is_refused_with_a_cure_that_works(entries_of, columns):
     columns = columns | {"site": "n|n|s"}
     entries = entries_of(columns, COLUMNS=offered_columns(refusal(entries_of, columns)))
-    assert (parts_of(entries), [entry.domain for entry in entries]) == ("- - -", ["n", "n", "s"])
+    assert (splits_of(entries), [entry.domain for entry in entries]) == ("- - -", ["n", "n", "s"])
 
 
 @pytest.mark.parametrize(
-    ("columns", "parts"),
+    ("columns", "splits"),
     [
         ({"split1": "train|test", "split2": "test|train"}, "train test"),
         ({"is_valid": "0|1|1|1|1|1"}, "train val val val val val"),
     ],
 )
-def test_a_doubtful_split_column_is_read_once_it_is_named(entries_of, columns, parts):
-    assert parts_of(entries_of(columns, COLUMNS=offered_columns(refusal(entries_of, columns)))) == parts
+def test_an_ambiguous_split_column_is_read_once_it_is_named(entries_of, columns, splits):
+    assert splits_of(entries_of(columns, COLUMNS=offered_columns(refusal(entries_of, columns)))) == splits
+
+
+def test_a_split_named_as_the_target_is_refused_with_a_cure_that_works(with_table):
+    table, target = with_column("split", "train", "train", "train", "val"), {"DATASET.TARGET_DOMAINS": "val"}
+    assert "third in DATASET.COLUMNS" in refusal(with_table, table, target)
+    assert with_table(table, target | {"DATASET.COLUMNS": "[path,label,split]"}).targets == ["val"]
 
 
 def test_a_split_called_unlabeled_has_no_labels(entries_of):
     entries = entries_of({"split": "labeled|labeled|unlabeled|test"})
     assert [entry.class_name for entry in entries] == ["cat", "dog", "", "dog"]
-    assert parts_of(entries) == "train train - test"
+    assert splits_of(entries) == "train train - test"
 
 
-def test_the_log_names_the_columns_that_are_not_read(entries_of, said):
+def test_the_log_names_the_columns_that_are_ignored(entries_of, said):
     entries_of({"age": "1|2", "split": "train|test", "notes": "|"})
     assert said().splitlines() == [
-        "Splits, from the table's 'split': 1 train, 1 test.",
-        "Columns of labels.csv that are not read: 'age', 'notes'.",
+        "Read the splits from the column 'split': 1 train, 1 test.",
+        "Ignored the columns 'age', 'notes' of labels.csv.",
     ]
 
 
@@ -387,17 +393,15 @@ LISTED = "path,label\nx/0.png,cat\nx/1.png,dog\n"
 
 
 def omitted_and_used(contents):
-    """Of a table with two rows."""
+    """Return the paths of the omitted images that are used, for a table with two rows."""
     return [entry.path for entry in contents.entries[2:]]
 
 
 @pytest.fixture
-def left_out(monkeypatch):
-    """The omitted images that have been left out, by the reason."""
+def skipped(monkeypatch):
+    """The omitted images that were skipped, by reason."""
     reasons = {}
-    monkeypatch.setattr(
-        "semalign.data.folder.contents.report_unlisted", lambda _, found: reasons.update(found.left_out)
-    )
+    monkeypatch.setattr("semalign.data.folder.contents.log_unlisted", lambda _, found: reasons.update(found.skipped))
     return reasons
 
 
@@ -406,7 +410,7 @@ def test_omitted_images_serve_as_unlabeled(root, contents_of, said, monkeypatch)
     contents = contents_of(LISTED)
     assert [entry[:2] for entry in contents.entries[2:]] == [("more/3.png", ""), ("x/2.png", "")]
     assert all(contents.digests[entry.path] for entry in contents.entries)
-    assert re.search(r"omits: 3\.\n.*unlabeled: 2 .*\n.*named like test .*: 1 \(test/4.png\)", said())
+    assert re.search(r"Found 3 images .*\n  Using 2 images .*\n  Skipped 1 image \(test/4.png\) because", said())
     assert omitted_and_used(contents_of(LISTED, UNLISTED="unlabeled")) == ["more/3.png", "test/4.png", "x/2.png"]
     monkeypatch.delattr("semalign.data.folder.unlisted.list_folder")
     assert len(contents_of(LISTED, UNLISTED="ignore").entries) == 2
@@ -415,26 +419,26 @@ def test_omitted_images_serve_as_unlabeled(root, contents_of, said, monkeypatch)
 @pytest.mark.parametrize(
     ("table", "omitted", "reason"),
     [
-        (LISTED, "val2017/y/2.png", "folder is named like test"),
-        (LISTED, "testA/2.png", "folder is named like test"),
-        (LISTED, "x/test_2.png", "named like test"),
+        (LISTED, "val2017/y/2.png", "folder name suggests validation or test"),
+        (LISTED, "testA/2.png", "folder name suggests validation or test"),
+        (LISTED, "x/test_2.png", "file name suggests validation or test"),
         (LISTED, "x/masks/0.png", "masks"),
         (LISTED, "x/0_mask.png", "masks"),
-        (LISTED, "x/0.jpg", "another ending"),
+        (LISTED, "x/0.jpg", "another extension"),
         (LISTED, "x/2.dcm", "DICOM"),
-        ("path,label,split\nx/0.png,cat,train\nx/1.png,dog,val", "x/2.png", "validation rows"),
-        ("path,label,split\nx/0.png,cat,train\ny/cat/1.png,dog,test", "y/dog/2.png", "validation rows"),
-        ("path,label,split\nx/0.png,cat,test\nx/1.png,dog,test", "y/2.png", "all for scoring"),
+        ("path,label,split\nx/0.png,cat,train\nx/1.png,dog,val", "x/2.png", "holds validation or test"),
+        ("path,label,split\nx/0.png,cat,train\ny/cat/1.png,dog,test", "y/dog/2.png", "holds validation or test"),
+        ("path,label,split\nx/0.png,cat,test\nx/1.png,dog,test", "y/2.png", "only validation or test"),
         ("path,label,site\nx/0.png,cat,far\ny/1.png,dog,near", "x/2.png", "target"),
         ("path,label,site\nx/0.png,cat,north\nx/1.png,dog,south", "x/2.png", "domain"),
         ("path,label,site\nx/0.png,cat,north\nx/1.png,dog,north", "y/2.png", "domain"),
         ("path,label,case\nx/0.png,cat,1\nx/1.png,cat,2", "x/2.png", "groups"),
     ],
 )
-def test_an_omitted_image_that_may_be_for_scoring_is_left_out(root, contents_of, left_out, table, omitted, reason):
+def test_an_omitted_image_that_may_be_test_data_is_skipped(root, contents_of, skipped, table, omitted, reason):
     put(root, omitted, *(line.partition(",")[0] for line in table.splitlines()[1:]))
     contents = contents_of(table, TARGET_DOMAINS="far")
-    ((given_reason, paths),) = left_out.items()
+    ((given_reason, paths),) = skipped.items()
     assert (len(contents.entries), paths, reason in given_reason) == (2, [omitted], True)
     assert contents_of(table, UNLISTED="unlabeled").entries[2].path == omitted
 
@@ -461,7 +465,7 @@ def test_an_omitted_image_has_the_domain_of_its_folder(root, contents_of):
         ("suggestions.csv", "number,path,label,guess,probability\n1,x/2.png,,cat,1", ["x/2.png", "x/3.png"]),
     ],
 )
-def test_an_image_that_another_table_lists_is_left_out(root, contents_of, name, text, used):
+def test_an_image_that_another_table_lists_is_skipped(root, contents_of, name, text, used):
     put(root, "x/0.png", "x/1.png", "x/2.png", "x/3.png", name)
     (root / name).write_text(text)
     assert omitted_and_used(contents_of(LISTED)) == used
@@ -471,7 +475,7 @@ def test_an_image_that_another_table_lists_is_left_out(root, contents_of, name, 
 @pytest.mark.parametrize(
     "spelling", ["././x/1.png", "X/1.PNG", "{root}/x/1.png", "../root/x/1.png", "x//1.png", "link/1.png", "alias.png"]
 )
-def test_a_listed_image_does_not_come_back_under_another_spelling(root, contents_of, left_out, spelling):
+def test_a_listed_image_does_not_come_back_under_another_spelling(root, contents_of, skipped, spelling):
     put(root, "y/0.png", "x/1.png", "x/2.png")
     (root / "link").symlink_to("x")
     (root / "alias.png").symlink_to("x/1.png")
@@ -479,7 +483,7 @@ def test_a_listed_image_does_not_come_back_under_another_spelling(root, contents
         (root / "alias.png").unlink()
     contents = contents_of(f"path,label,split\ny/0.png,cat,train\n{spelling.format(root=root)},dog,test")
     assert omitted_and_used(contents) == []
-    assert left_out == {"their folder holds test or validation rows": ["link/2.png"]}
+    assert skipped == {"the folder also holds validation or test images": ["link/2.png"]}
 
 
 def test_a_table_with_columns_of_its_own(tmp_path):
@@ -487,6 +491,6 @@ def test_a_table_with_columns_of_its_own(tmp_path):
     own.write_text('"scan","finding"\n"0.png","cat"\n"1.png",""\n')
     review.write_text("number,path,label,domain,guess,probability\n1,0.png,dog,all,cat,0.5\n")
     assert (is_review_table(own), is_review_table(review)) == (False, True)
-    assert filled_labels(own, ["scan", "finding", "site"]) == [("0.png", "cat", "")]
-    assert filled_labels(review, ["scan", "finding"]) == [("0.png", "dog", "")]
-    assert "must name the columns" in refusal(filled_labels, own)
+    assert read_labeled_rows(own, ["scan", "finding", "site"]) == [("0.png", "cat", "")]
+    assert read_labeled_rows(review, ["scan", "finding"]) == [("0.png", "dog", "")]
+    assert "has no header" in refusal(read_labeled_rows, own)

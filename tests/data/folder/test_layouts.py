@@ -1,4 +1,4 @@
-"""Folders of patients and other groups."""
+"""Folder layouts, above all those with patients or other groups."""
 
 import re
 
@@ -11,7 +11,7 @@ from semalign.data.request import DataRequest
 
 @pytest.fixture
 def contents_of(tmp_path):
-    """Of these folders, with one file in each. Reading a layout decodes none."""
+    """Read these folders, with one file in each. Reading a layout decodes none."""
 
     def contents(folders, **keys):
         for folder in folders.split():
@@ -42,7 +42,7 @@ def test_a_level_of_groups(contents_of, said, layout, groups):
     entries = contents_of(" ".join(groups), LAYOUT=layout).entries
     assert {entry.path.removesuffix("/0.png"): entry.group for entry in entries} == groups
     assert all(("unlabeled" in entry.path) == (not entry.class_name) for entry in entries)
-    assert f"folders {layout}: {len(set(groups.values()) - {''})}." in said()
+    assert re.search(f"Found {len(set(groups.values()) - {''})} groups? in .* layout {layout}", said())
     assert {entry.group for entry in contents_of("", LAYOUT=layout, GROUP="none").entries} == {""}
 
 
@@ -72,6 +72,23 @@ def test_groups_are_not_taken_for_classes_or_domains(contents_of, folders, layou
     assert (choices[0], [each.layout for each in readings]) == (layout, choices)
     assert {entry.class_name for entry in readings[0].entries} == {"benign", "malignant"}
     assert all(entry.group for entry in readings[0].entries)
+
+
+@pytest.mark.parametrize(
+    ("layout", "cause"),
+    [
+        ("domain/domain/class", "more than one 'domain' level"),
+        ("class/group/group", "more than one 'group' level"),
+        ("domain/any", "no 'class' level"),
+    ],
+)
+def test_an_invalid_layout_is_refused_with_its_own_cause(contents_of, layout, cause):
+    assert cause in refusal(contents_of, "a/cat", LAYOUT=layout)
+
+
+@pytest.mark.parametrize("layout", ["auto", "class"])
+def test_a_folder_without_images_is_refused(contents_of, layout):
+    assert "Found no images" in refusal(contents_of, "", LAYOUT=layout)
 
 
 def test_patients_alone_are_classes_only_on_request(contents_of):

@@ -20,7 +20,7 @@ def test_clutter_is_ignored(own_images, images):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_real_work_uses_every_label_and_reports_on_held_out_images(tmp_path, engine):
+def test_the_default_run_uses_every_label_and_reports_on_held_out_images(tmp_path, engine):
     root = make_folder(tmp_path / "images", "ab", each=10, unlabeled=9)
     result = train(root, tmp_path / "run", base=TINY, engine=engine)
     assert (result["split"]["labeled"], result["split"]["unlabeled"]) == (54, 18)
@@ -64,26 +64,36 @@ def move_into(root, pattern):
 
 
 @pytest.mark.parametrize(
-    "parts", [("train", "valid", "test"), ("Training", "val2017", "Test set"), ("seg_train", "seg_val", "seg_test")]
+    "splits", [("train", "valid", "test"), ("Training", "val2017", "Test set"), ("seg_train", "seg_val", "seg_test")]
 )
 @pytest.mark.parametrize(
-    "layout", ["{part}/{name}", "{part}/{domain}/{name}", "{domain}/{part}/{name}", "{name}/{part}"]
+    "layout", ["{split}/{name}", "{split}/{domain}/{name}", "{domain}/{split}/{name}", "{name}/{split}"]
 )
-def test_parts_are_trained_on_held_out_and_scored(own_images, parts, layout):
-    root = move_into(own_images, lambda d, name, n: layout.format(domain=d, name=name, part=parts[max(0, n - 3)]))
+def test_splits_are_trained_on_held_out_and_scored(own_images, splits, layout):
+    root = move_into(own_images, lambda d, name, n: layout.format(domain=d, name=name, split=splits[max(0, n - 3)]))
     dataset = read(root)
     assert dataset.class_names == ["cat", "dog", "fox"]
-    for items, part, count in zip([dataset.train, dataset.val, dataset.test], parts, [48, 12, 12], strict=True):
-        assert (len(items), all(part in item.path.split("/") for item in items)) == (count, True)
+    for items, split, count in zip([dataset.train, dataset.val, dataset.test], splits, [48, 12, 12], strict=True):
+        assert (len(items), all(split in item.path.split("/") for item in items)) == (count, True)
 
 
-def test_a_test_part_is_named_in_the_result_and_may_be_named_as_the_target(own_images, tmp_path):
-    parts = {"a": "valid", "b": "train", "c": "train", "d": "test"}
-    root = move_into(own_images, lambda domain, name, _: f"{parts[domain]}/{name}")
+def test_a_test_split_is_named_in_the_result_and_may_be_named_as_the_target(own_images, tmp_path):
+    splits = {"a": "valid", "b": "train", "c": "train", "d": "test"}
+    root = move_into(own_images, lambda domain, name, _: f"{splits[domain]}/{name}")
     result = train(root, tmp_path / "run", {"DATASET.TARGET_DOMAINS": "test"}, base=TINY)
     assert (result["evaluated_on"], result["scored_on"]["images"]) == ("the test images", 18)
     assert result["split"]["labeled"] == 36
     assert "DATASET.LAYOUT domain/class" in refusal(read, root, {"DATASET.TARGET_DOMAINS": "valid"})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "layout"), [("{name}/{split}", "class/domain"), ("site/{split}/{name}", "any/domain/class")]
+)
+def test_a_split_named_as_the_target_is_refused_with_a_layout_that_works(own_images, pattern, layout):
+    root = move_into(own_images, lambda d, name, _: pattern.format(name=name, split="valid" if d == "a" else "train"))
+    target = {"DATASET.TARGET_DOMAINS": "valid"}
+    assert f"DATASET.LAYOUT {layout}." in refusal(read, root, target)
+    assert read(root, target | {"DATASET.LAYOUT": layout}).targets == ["valid"]
 
 
 def test_a_test_folder_without_classes_is_not_trained_on(own_images, said):
@@ -92,7 +102,7 @@ def test_a_test_folder_without_classes_is_not_trained_on(own_images, said):
     assert "neither trained on nor scored: 54" in said()
 
 
-def test_a_test_folder_among_the_domains_is_not_trained_on_unasked(own_images):
+def test_a_test_folder_among_the_domains_is_not_trained_on_by_default(own_images):
     (own_images / "d").rename(own_images / "test")
     assert "--source-domains" in refusal(read, own_images)
     assert read(own_images, {"DATASET.TARGET_DOMAINS": "test"}).sources == ["a", "b", "c"]
@@ -106,7 +116,7 @@ def test_images_beside_masks_are_refused_with_the_choice(own_images, pattern, la
     assert (dataset.class_names, len(dataset.train + dataset.val)) == (["cat", "dog", "fox"], 54)
 
 
-def test_the_log_begins_with_the_reading_and_a_key_chooses_the_other(own_images, tmp_path):
+def test_the_log_begins_with_the_domains_and_classes_of_the_layout(own_images, tmp_path):
     root = move_into(own_images, lambda domain, name, _: f"{name}/day{'abcd'.index(domain) % 2}")
     for layout, domains, classes in [
         ("auto", "cat, dog, fox", "day0, day1"),
@@ -138,7 +148,7 @@ def test_a_folder_that_could_be_a_class_is_refused_with_the_cure(own_images):
     assert "none" in read(own_images, {"DATASET.LITERAL_LABELS": True}).class_names
 
 
-def test_our_own_output_is_never_data(own_images, monkeypatch, said):
+def test_semalign_output_is_never_data(own_images, monkeypatch, said):
     monkeypatch.chdir(own_images)
     before = read(own_images)
     train(".", Path("output"))
@@ -150,7 +160,7 @@ def test_our_own_output_is_never_data(own_images, monkeypatch, said):
     assert "Warning" not in said()
 
 
-def test_files_that_are_no_images_and_dangling_links_are_counted_and_named(own_images, tmp_path, said):
+def test_files_that_are_not_images_and_broken_links_are_counted_and_named(own_images, tmp_path, said):
     (own_images / "a/cat/0.png").rename(own_images / "a/cat/no_suffix")
     (own_images / "a/owl").mkdir()
     (own_images / "a/owl/drawing.svg").write_text("<svg/>")
@@ -172,7 +182,7 @@ def test_check_shows_counts_and_prompts(images, said):
     assert lines[-1] == ["No", "faults."]
 
 
-def test_check_finds_unreadable_files_and_copies_in_another_format(own_images, said):
+def test_check_finds_unreadable_files_and_duplicates_in_another_format(own_images, said):
     Image.open(own_images / "a/cat/0.png").save(own_images / "d/cat/copy.bmp")
     (own_images / "b/dog/2.png").write_bytes(b"")
     with pytest.raises(SemAlignError, match=r"Unreadable images: 1\."):

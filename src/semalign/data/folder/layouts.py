@@ -1,6 +1,8 @@
-"""What the levels of a folder of images mean. A layout spells it out, as in `domain/class`.
+"""Read labels, domains, splits and groups from folder names.
 
-Folders of patients, slides or videos, which the usual layout would take for classes or domains.
+A layout, such as `domain/class`, gives the role of each level of folders below the root. `find_layout` infers it, and
+`read_layout` applies it. Folders of patients, slides or videos would be mistaken for classes or domains, so
+`find_layout` refuses those and offers the layouts that could be meant.
 """
 
 import re
@@ -13,246 +15,345 @@ from typing import NamedTuple
 from semalign.data.dataset import ONE_DOMAIN
 from semalign.data.folder.groups import group_name
 from semalign.data.folder.label_names import (
-    COMPANIONS,
+    AUXILIARY_WORDS,
     ImageEntry,
     clean_name,
     is_blank,
-    says_unlabeled,
+    means_unlabeled,
     split_mentioned,
     split_named,
     words_of,
 )
 from semalign.errors import SemAlignError, join_names
 
-_ROLES = ("domain", "class", "split", "group", "any")  # any other level is the name of the one folder to take there
-_PICTURES = {"image", "images", "img", "imgs", "rgb", "jpeg", "photos", "raw"}
+_Branch = tuple[str, ...]  # the names of the folders from the root to an image, without that of its split
 
-Branch = tuple[str, ...]  # the folders on the way to an image, without that of its split
-
+_ROLES = ("domain", "class", "split", "group", "any")  # any other word in a layout names the one folder to read there
+_IMAGE_WORDS = {"image", "images", "img", "imgs", "rgb", "jpeg", "photos", "raw"}
 _NUMBERED_GROUP = re.compile(
     r"(patient|pat|pt|subject|subj|sub|participant|donor|case|study|exam|slide|specimen|lesion|video|clip|p(?=.?\d\d))"
     r"[\W_]*(id|no|nr)?[\W_]*[a-z]?\d.*|(patient|subject|participant)[\W_]+[a-z]",
     re.IGNORECASE,
 )
-_NUMBERED_DOMAIN = re.compile(r"domain|site|hospital|cent(er|re)|cam|scanner|device|loc|env|source", re.IGNORECASE)
-_FEW_NAMED_DOMAINS = 4  # more folders like `patient3` than this are hardly meant as domains
-_FEW_DOMAINS = 20  # the same for bare ids, like `10253`
+_DOMAIN_WORD = re.compile(r"domain|site|hospital|cent(er|re)|cam|scanner|device|loc|env|source", re.IGNORECASE)
+_MAX_DOMAINS_NAMED_LIKE_GROUPS = 4  # more folders like `patient3` than this are unlikely to be meant as domains
+_MAX_DOMAINS_NAMED_BY_ID = 20  # the same for bare ids, like `10253`
+_MAX_REPEATED_IDS = 0.1  # ids look like groups if at most this fraction of them occur in more than one folder
 
 
-def find_layout(root: Path, paths: list[str], *, needs_labels: bool = True, domains: Collection[str] = ()) -> str:
-    """The usual reading of these folders; where another is as likely, the user chooses. `domains` are those named."""
-    folders = Counter(tuple(path.split("/")[:-1]) for path in paths)
-    if not needs_labels and folders and all(len(steps) < 2 and all(map(says_unlabeled, steps)) for steps in folders):
+class _Ambiguity(NamedTuple):
+    """Why the default layout may be wrong, and the layouts that the user could mean."""
+
+    cause: str
+    choices: dict[str, str]  # each layout, without its split level, and when to choose it
+
+
+def find_layout(root: Path, paths: list[str], *, needs_labels: bool = True, named_domains: Collection[str] = ()) -> str:
+    """Infer the layout of a folder of images: `class` or `domain/class`, with a `split` level wherever there is one.
+
+    Args:
+        root: The folder, for error messages.
+        paths: The paths of its images, from `root`.
+        needs_labels: If it is False, a folder of unlabeled images is accepted too, and has the layout `any`.
+        named_domains: The sources and targets that the user named. Naming a folder such as `subject8` confirms that
+            its level holds domains and not groups.
+
+    Raises:
+        SemAlignError: The folders have too many or too few levels, or another layout is as likely. The message then
+            lists the choices.
+    """
+    image_counts = Counter(tuple(path.split("/")[:-1]) for path in paths)
+    is_all_unlabeled = all(len(names) < 2 and all(map(means_unlabeled, names)) for names in image_counts)
+    if image_counts and is_all_unlabeled and not needs_labels:
         return "any"
-    labeled = {steps: count for steps, count in folders.items() if not any(map(says_unlabeled, steps))}
-    # A test folder often has no classes, and may hold the most images.
-    telling = {steps: n for steps, n in labeled.items() if not steps or split_named(steps[-1]) != "test"} or labeled
-    depths: Counter[int] = Counter()
-    for steps, count in telling.items():
-        depths[len(steps)] += count
-    depth = depths.most_common(1)[0][0] if depths else 2
-    levels = [{steps[at] for steps in labeled if len(steps) > at} for at in range(depth)]
-
-    split_at = next((at for at, names in enumerate(levels) if _are_parts(names)), None)
-    free = [at for at in range(depth) if at != split_at]
+    labeled = {names: count for names, count in image_counts.items() if not any(map(means_unlabeled, names))}
+    depth = _most_common_depth(labeled)
+    levels = [{names[level] for names in labeled if len(names) > level} for level in range(depth)]
+    split_level = next((level for level, names in enumerate(levels) if _are_splits(names)), None)
+    other_levels = [level for level in range(depth) if level != split_level]
 
     def layout(roles: dict[int, str]) -> str:
-        return "/".join(roles.get(at, "split") for at in range(depth))
+        return "/".join(roles.get(level, "split") for level in range(depth))
 
-    def usual(places: list[int]) -> dict[int, str]:
-        return dict(zip(reversed(places), ["class", "domain", *["any"] * depth], strict=False))
+    def default_roles(free_levels: list[int]) -> dict[int, str]:
+        """The innermost level is the class, and the one above it the domain."""
+        return dict(zip(reversed(free_levels), ["class", "domain", *["any"] * depth], strict=False))
 
-    for at in free:
-        pictures = sorted(name for name in levels[at] if _PICTURES.intersection(words_of(name)))
-        has_companions = any(COMPANIONS.intersection(words_of(name)) for name in levels[at] - set(pictures[:1]))
-        if pictures and len(free) > 1 and (has_companions or (at == free[-1] and len(levels[at]) == 1)):
-            chosen = layout(usual([other for other in free if other != at]) | {at: pictures[0]})
+    default_layout = layout(default_roles(other_levels))
+    for level in other_levels:
+        image_folder = _image_folder_among(levels[level], is_innermost=level == other_levels[-1])
+        if image_folder and len(other_levels) > 1:
+            roles = default_roles([other for other in other_levels if other != level]) | {level: image_folder}
             raise SemAlignError(
-                f"In {root}, {join_names(sorted(levels[at]))} look like kinds of files, not like classes or domains.\n"
-                f"To take {pictures[0]} alone, add DATASET.LAYOUT {chosen}; else DATASET.LAYOUT {layout(usual(free))}."
+                f"In {root}, the folder names at one level ({join_names(sorted(levels[level]))}) look like kinds of "
+                f"files, not like classes or domains.\nTo read only '{image_folder}' at that level, add "
+                f"DATASET.LAYOUT {layout(roles)}; if they are classes or domains, add DATASET.LAYOUT {default_layout}."
             )
-    branches = {tuple(steps[at] for at in free) for steps in labeled if len(steps) == depth}
-    if doubt := find_group_ambiguity(branches, domains):
+    branches = {tuple(names[level] for level in other_levels) for names in labeled if len(names) == depth}
+    if ambiguity := _find_group_ambiguity(branches, named_domains):
         choices = [
-            f"{layout(dict(zip(free, roles.split('/'), strict=True)))} {meaning}"
-            for roles, meaning in doubt.choices.items()
+            f"{layout(dict(zip(other_levels, choice.split('/'), strict=True)))} {condition}"
+            for choice, condition in ambiguity.choices.items()
         ]
-        raise SemAlignError(f"In {root}, {doubt.cause}.\nAdd DATASET.LAYOUT {'; '.join(choices)}.")
-    if len(free) not in (1, 2):
-        raise _unexpected(root, "<domain>/<class>/<image> or <class>/<image>", paths[0] if paths else "no images")
-    return layout(usual(free))
+        raise SemAlignError(f"In {root}, {ambiguity.cause}.\nAdd DATASET.LAYOUT {'; '.join(choices)}.")
+    if len(other_levels) not in (1, 2):
+        raise _unexpected_layout(root, "<domain>/<class>/<image> or <class>/<image>", paths[0])
+    return default_layout
 
 
 def read_layout(
     root: Path, paths: list[str], layout: str, *, literal: bool = False, needs_labels: bool = True
 ) -> list[ImageEntry]:
+    """Read each image's label, domain, split and group from the names of its folders.
+
+    Args:
+        root: The folder, for error messages.
+        paths: The paths of its images, from `root`.
+        layout: The role of each level, such as `domain/class`. A level is `domain`, `class`, `split`, `group`, `any`,
+            or the name of the one folder to read there, as in `class/images`.
+        literal: DATASET.LITERAL_LABELS: only a folder named `unlabeled` or `unlabelled` holds unlabeled images.
+        needs_labels: Require the layout to have a `class` level.
+
+    Returns:
+        An entry for each image that the layout selects, in the order of `paths`.
+
+    Raises:
+        SemAlignError: The layout is invalid, an image does not fit it, or it selects no image.
+    """
     levels = layout.strip("/").split("/")
-    if any(levels.count(role) > 1 for role in ("class", "domain", "split")) or (needs_labels and "class" not in levels):
-        raise SemAlignError(f"DATASET.LAYOUT {layout} must name the level of the class once, as in domain/class.")
-    if levels.count("group") > 1:
-        raise SemAlignError(f"DATASET.LAYOUT {layout} has two levels of groups. Keep the upper; call the other 'any'.")
-    is_unlabeled = (lambda name: name.lower() in ("unlabeled", "unlabelled")) if literal else says_unlabeled
+    _check_levels(layout, levels, needs_labels=needs_labels)
+    if not paths:
+        raise SemAlignError(
+            f"Found no images in {root}.\nGive the folder that holds your images as ROOT or --root. If they are "
+            "there, convert them to a common format such as JPEG, PNG or TIFF."
+        )
+    is_unlabeled = _is_literally_unlabeled if literal else means_unlabeled
     expected = "/".join([*(f"<{level}>" if level in _ROLES else level for level in levels), "<image>"])
 
     @cache
     def read(folder: str) -> ImageEntry | None:
-        return _read_folders([clean_name(step) for step in folder.split("/") if step], levels, is_unlabeled)
+        return _read_folder_names([clean_name(name) for name in folder.split("/") if name], levels, is_unlabeled)
 
     entries = []
     for path in paths:
         try:
-            meaning = read(path.rpartition("/")[0])
+            template = read(path.rpartition("/")[0])
         except ValueError:
-            raise _unexpected(root, expected, path) from None
-        if meaning:
-            entries.append(ImageEntry(path, *meaning[1:]))
+            raise _unexpected_layout(root, expected, path) from None
+        if template:
+            entries.append(ImageEntry(path, *template[1:]))
     if not entries:
-        raise _unexpected(root, expected, paths[0] if paths else "no images")
-    return _with_domains(entries, root, expected)
+        raise _unexpected_layout(root, expected, paths[0])
+    return _fill_in_domains(entries, root, expected)
 
 
-def _read_folders(steps: list[str], levels: list[str], is_unlabeled: Callable[[str], bool]) -> ImageEntry | None:
-    """What the images in a folder are; None if the layout leaves them out. An empty domain is one that is not told."""
-    named = dict(zip(levels, steps, strict=False))
-    unlabeled_at = next((at for at, step in enumerate(steps[: len(levels)]) if is_unlabeled(step)), None)
-    for level, step in list(zip(levels, steps, strict=False))[:unlabeled_at]:
-        if level not in _ROLES and step != level:
+def _most_common_depth(image_counts: dict[tuple[str, ...], int]) -> int:
+    """Return the number of levels that most images have, given the number of images in each folder."""
+    # A test folder often has no class folders, and may hold the most images.
+    outside_test = {names: n for names, n in image_counts.items() if not names or split_named(names[-1]) != "test"}
+    depths: Counter[int] = Counter()
+    for names, count in (outside_test or image_counts).items():
+        depths[len(names)] += count
+    return depths.most_common(1)[0][0] if depths else 2
+
+
+def _are_splits(names: set[str]) -> bool:
+    splits = [split_mentioned(name) for name in names]
+    return all(splits) and "train" in splits and (len(set(splits)) > 1 or all(map(split_named, names)))
+
+
+def _image_folder_among(names: set[str], *, is_innermost: bool) -> str:
+    """Return `images` if a level separates kinds of files, such as `images` and `masks`; otherwise an empty string."""
+    image_folders = sorted(name for name in names if _IMAGE_WORDS.intersection(words_of(name)))
+    if not image_folders:
+        return ""
+    has_auxiliary = any(AUXILIARY_WORDS.intersection(words_of(name)) for name in names - {image_folders[0]})
+    return image_folders[0] if has_auxiliary or (is_innermost and len(names) == 1) else ""
+
+
+def _check_levels(layout: str, levels: list[str], *, needs_labels: bool) -> None:
+    for role in "class", "domain", "split", "group":
+        if levels.count(role) > 1:
+            keep = "the outermost" if role == "group" else "one"
+            raise SemAlignError(
+                f"DATASET.LAYOUT {layout} has more than one '{role}' level. Keep {keep}, and call the rest 'any'."
+            )
+    if needs_labels and "class" not in levels:
+        raise SemAlignError(
+            f"DATASET.LAYOUT {layout} has no 'class' level, so no image would have a label. "
+            "Say which level holds the classes, as in domain/class."
+        )
+
+
+def _is_literally_unlabeled(name: str) -> bool:
+    return name.lower() in ("unlabeled", "unlabelled")
+
+
+def _read_folder_names(names: list[str], levels: list[str], is_unlabeled: Callable[[str], bool]) -> ImageEntry | None:
+    """Describe the images in one folder, given the names of the folders from the root down to it.
+
+    Returns:
+        An entry without a path, whose domain is empty if the folders do not give it; or None if the layout leaves
+        the folder out.
+
+    Raises:
+        ValueError: The folder does not fit the layout.
+    """
+    by_role = dict(zip(levels, names, strict=False))
+    unlabeled_at = next((at for at, name in enumerate(names[: len(levels)]) if is_unlabeled(name)), None)
+    for level, name in list(zip(levels, names, strict=False))[:unlabeled_at]:
+        if level not in _ROLES and name != level:
             return None
-    split = named.get("split", "train")
-    part = "train" if is_unlabeled(split) else split_mentioned(split)
-    domain = named.get("domain", "") if "domain" in levels else ONE_DOMAIN
-    if is_unlabeled(domain):  # beside the domains, and perhaps with a folder for each
-        domain = "".join(steps[levels.index("domain") + 1 :][:1])
-    is_bare_test = part == "test" and "class" in levels and len(steps) <= levels.index("class")
-    fits = len(steps) == len(levels) or (len(steps) >= len(levels) - 1 and levels[-1] == "any")
-    if part is None or not (fits or is_bare_test or unlabeled_at is not None):
+    split_folder = by_role.get("split", "train")
+    split = "train" if is_unlabeled(split_folder) else split_mentioned(split_folder)
+    domain = by_role.get("domain", "") if "domain" in levels else ONE_DOMAIN
+    if is_unlabeled(domain):  # `unlabeled` is beside the domains, and may have a subfolder for each
+        subfolders = names[levels.index("domain") + 1 :]
+        domain = subfolders[0] if subfolders else ""
+    is_test_without_classes = split == "test" and "class" in levels and len(names) <= levels.index("class")
+    fits = len(names) == len(levels) or (len(names) >= len(levels) - 1 and levels[-1] == "any")
+    if split is None or not (fits or is_test_without_classes or unlabeled_at is not None):
         raise ValueError
-    label = named.get("class", "") if fits and unlabeled_at is None else ""
-    group = named.get("group", "") if unlabeled_at is None else _group_of_unlabeled(steps, levels, unlabeled_at)
-    return ImageEntry("", label, domain, part if "split" in levels else None, group_name(group))
+    label = by_role.get("class", "") if fits and unlabeled_at is None else ""
+    group = by_role.get("group", "") if unlabeled_at is None else _group_of_unlabeled(names, levels, unlabeled_at)
+    return ImageEntry("", label, domain, split if "split" in levels else None, group_name(group))
 
 
-def _group_of_unlabeled(steps: list[str], levels: list[str], unlabeled_at: int) -> str:
-    """An `unlabeled` folder takes the place of a class or a split, or else holds the other levels but the class."""
-    above, below = steps[:unlabeled_at], steps[unlabeled_at + 1 :]
-    takes_a_place = levels[unlabeled_at] in ("class", "split")
-    levels_below = levels[unlabeled_at + takes_a_place :]
-    if len(below) < len(levels_below):
-        levels_below = [level for level in levels_below if level != "class"]
-    if len(below) < len(levels_below):
-        levels_below = [level for level in levels_below if level != "split"]
-    return dict([*zip(levels, above, strict=False), *zip(levels_below, below, strict=False)]).get("group", "")
+def _group_of_unlabeled(names: list[str], levels: list[str], unlabeled_at: int) -> str:
+    """Return the group folder of images in an `unlabeled` folder, or an empty string if they have none.
+
+    `unlabeled` either replaces a class or a split folder, or holds the remaining levels except the class.
+    """
+    above, below = names[:unlabeled_at], names[unlabeled_at + 1 :]
+    replaces_its_level = levels[unlabeled_at] in ("class", "split")
+    levels_below = levels[unlabeled_at + 1 :] if replaces_its_level else levels[unlabeled_at:]
+    for omitted in "class", "split":
+        if len(below) < len(levels_below):
+            levels_below = [level for level in levels_below if level != omitted]
+    by_role = dict(zip(levels, above, strict=False)) | dict(zip(levels_below, below, strict=False))
+    return by_role.get("group", "")
 
 
-def _with_domains(entries: list[ImageEntry], root: Path, expected: str) -> list[ImageEntry]:
-    """Unlabeled images beside the domains can belong to the only one; among several they could be the target's."""
-    places = {(entry.path.partition("/")[0], entry.domain) for entry in entries}
-    domains = {domain for top, domain in places if domain and not says_unlabeled(top)}
+def _fill_in_domains(entries: list[ImageEntry], root: Path, expected: str) -> list[ImageEntry]:
+    """Give a domain to the images whose folders name none.
+
+    Unlabeled images beside a single domain belong to it. Beside several they are refused, because they could be the
+    target's. Test images are never trained on, so they can take any domain.
+    """
+    top_folders = {(entry.path.partition("/")[0], entry.domain) for entry in entries}
+    domains = {domain for top, domain in top_folders if domain and not means_unlabeled(top)}
     domains = domains or {entry.domain for entry in entries}
-    strays = [entry for entry in entries if entry.domain not in domains]
-    if (lost := [entry for entry in strays if entry.split_name != "test"]) and len(domains) != 1:
-        raise _unexpected(root, expected, lost[0].path)
-    if not strays:
+    without_domain = [entry for entry in entries if entry.domain not in domains]
+    if not without_domain:
         return entries
+    outside_test = [entry for entry in without_domain if entry.split_name != "test"]
+    if outside_test and len(domains) != 1:
+        raise _unexpected_layout(root, expected, outside_test[0].path)
     return [entry if entry.domain in domains else entry._replace(domain=min(domains)) for entry in entries]
 
 
-def _are_parts(names: set[str]) -> bool:
-    parts = [split_mentioned(name) for name in names]
-    return all(parts) and "train" in parts and (len(set(parts)) > 1 or all(map(split_named, names)))
-
-
-def _unexpected(root: Path, expected: str, found: str) -> SemAlignError:
+def _unexpected_layout(root: Path, expected: str, found: str) -> SemAlignError:
     return SemAlignError(
         f"Unexpected layout in {root}. Expected: {expected}  Found: {found}\n"
-        "Move --root up or down a level, move that file, name the levels in DATASET.LAYOUT, or use DATASET.TABLE."
+        "If that file is misplaced, move it. Otherwise give a root one level up or down, describe the levels with "
+        "DATASET.LAYOUT, or list the images with --table."
     )
 
 
-class LayoutAmbiguity(NamedTuple):
-    cause: str
-    choices: dict[str, str]  # the layouts of the branches, each with when to choose it
-
-
-def find_group_ambiguity(branches: Collection[Branch], named_domains: Collection[str]) -> LayoutAmbiguity | None:
-    """Why these folders should not be read as `class` or `domain/class` unasked; None for ordinary folders."""
+def _find_group_ambiguity(branches: Collection[_Branch], named_domains: Collection[str]) -> _Ambiguity | None:
+    """Return why these folders should not be read as `class` or `domain/class` by default, or None if they should."""
     branches = {branch for branch in branches if branch and not is_blank(branch[-1])}
     levels = [sorted(set(names)) for names in zip(*branches, strict=True)]
     if len(levels) == 1 and _are_numbered_groups(levels[0]):
-        return LayoutAmbiguity(
-            f"{join_names(levels[0], 3)} look like patients or other groups, not like classes",
-            {"class": "if they are the classes", "group": "if they are groups without labels, for `fit --classes`"},
+        return _Ambiguity(
+            f"the folders {join_names(levels[0], 3)} look like patients or other groups, not like classes",
+            {
+                "class": "if they are the classes",
+                "group": "if they are groups of unlabeled images, for `fit --classes`",
+            },
         )
     if len(levels) == 2:
-        return _about_two_levels(branches, levels[0], levels[1], named_domains)
+        return _two_level_ambiguity(branches, levels[0], levels[1], named_domains)
     if len(levels) == 3:
-        return _about_three_levels(branches, levels)
+        return _three_level_ambiguity(branches, levels)
     return None
 
 
-def _about_two_levels(
-    branches: Collection[Branch], upper: list[str], lower: list[str], named_domains: Collection[str]
-) -> LayoutAmbiguity | None:
-    has_one_class_each = len(branches) == len(upper)
-    if _are_numbered_groups(upper):
-        are_many = len(upper) > _FEW_NAMED_DOMAINS or has_one_class_each
+def _two_level_ambiguity(
+    branches: Collection[_Branch], outer: list[str], inner: list[str], named_domains: Collection[str]
+) -> _Ambiguity | None:
+    """Check whether `domain/class` would take groups for the classes or for the domains."""
+    has_one_class_each = len(branches) == len(outer)
+    if _are_numbered_groups(outer):
+        outer_are_groups = len(outer) > _MAX_DOMAINS_NAMED_LIKE_GROUPS or has_one_class_each
     else:
-        are_many = len(upper) > _FEW_DOMAINS and _are_ids(upper) and not all(map(_NUMBERED_DOMAIN.search, upper))
-    shared = _share_in_several_folders(branches, 1)
-    are_apart = len(upper) > 1 and not has_one_class_each and shared <= (0.1 if _are_ids(lower) else 0)
+        are_many_ids = len(outer) > _MAX_DOMAINS_NAMED_BY_ID and _are_ids(outer)
+        outer_are_groups = are_many_ids and not all(map(_DOMAIN_WORD.search, outer))
+    max_repeated = _MAX_REPEATED_IDS if _are_ids(inner) else 0
+    are_disjoint = len(outer) > 1 and not has_one_class_each and _fraction_repeated(branches, 1) <= max_repeated
 
-    if _are_numbered_groups(lower) or (are_apart and not _are_numbered_groups(upper)):
-        cause = f"{join_names(lower, 3)} would be the classes, and {join_names(upper, 3)} the domains"
-        return LayoutAmbiguity(
-            f"{cause}, but {'they hardly share a class' if are_apart else 'the classes look like patients or cases'}",
+    if _are_numbered_groups(inner) or (are_disjoint and not _are_numbered_groups(outer)):
+        if are_disjoint:
+            problem = "those domains have few or no classes in common"
+        else:
+            problem = "those classes look like patients or other groups"
+        return _Ambiguity(
+            f"the outer folders ({join_names(outer, 3)}) would be the domains and the inner folders "
+            f"({join_names(inner, 3)}) the classes, but {problem}",
             {
                 "class/group": "if the inner folders are patients or other groups",
                 "class/domain": "if they are domains",
-                "class/any": "if they mean nothing",
+                "class/any": "to ignore them",
                 "domain/class": "if they are the classes",
             },
         )
-    if are_apart or (are_many and set(map(clean_name, upper)).isdisjoint(map(clean_name, named_domains))):
-        return LayoutAmbiguity(
-            f"{join_names(upper, 3)} would be the domains, but they look like patients or other groups",
+    is_confirmed = not set(map(clean_name, outer)).isdisjoint(map(clean_name, named_domains))
+    if are_disjoint or (outer_are_groups and not is_confirmed):
+        return _Ambiguity(
+            f"the outer folders ({join_names(outer, 3)}) would be the domains, but they look like patients or other "
+            "groups",
             {
-                "group/class": "to keep each on one side of every split",
+                "group/class": "if they are groups, to keep each within one split",
                 "domain/class": "if they are domains",
-                "any/class": "if they mean nothing",
+                "any/class": "to ignore them",
             },
         )
     return None
 
 
-def _about_three_levels(branches: Collection[Branch], levels: list[list[str]]) -> LayoutAmbiguity | None:
-    """Three levels are never read unasked, but a level of groups suggests the layout."""
-    layouts = [
+def _three_level_ambiguity(branches: Collection[_Branch], levels: list[list[str]]) -> _Ambiguity | None:
+    """Suggest layouts for three levels, which are never inferred, if one of the levels looks like groups."""
+    layouts_by_group_level = [
         ("group/any/class", "group/class/any"),
         ("domain/group/class", "class/group/any"),
         ("domain/class/group", "class/domain/group"),
     ]
-    for at, names in enumerate(levels):
-        are_own_ids = at > 0 and len(names) > len(levels[at - 1]) > 1 and _are_ids(names)
-        if _are_numbered_groups(names) or (are_own_ids and _share_in_several_folders(branches, at) <= 0.1):
+    for level, names in enumerate(levels):
+        are_nested_ids = level > 0 and len(names) > len(levels[level - 1]) > 1 and _are_ids(names)
+        if _are_numbered_groups(names) or (are_nested_ids and _fraction_repeated(branches, level) <= _MAX_REPEATED_IDS):
             choices = {
-                layout: f"if {join_names(levels[layout.split('/').index('class')], 2)} are the classes"
-                for layout in layouts[at]
+                layout: f"if the classes are {join_names(levels[layout.split('/').index('class')], 2)}"
+                for layout in layouts_by_group_level[level]
             }
-            return LayoutAmbiguity(
-                f"there are three levels, and {join_names(names, 3)} look like patients or other groups", choices
+            return _Ambiguity(
+                f"there are three levels of folders, and {join_names(names, 3)} look like patients or other groups",
+                choices,
             )
     return None
 
 
 def _are_numbered_groups(names: list[str]) -> bool:
+    """Return whether there are several names and most are like `patient3`."""
     return len(names) > 1 and sum(bool(_NUMBERED_GROUP.fullmatch(name)) for name in names) > len(names) / 2
 
 
 def _are_ids(names: list[str]) -> bool:
+    """Return whether most of the names have a digit."""
     return sum(any(map(str.isdigit, name)) for name in names) > len(names) / 2
 
 
-def _share_in_several_folders(branches: Collection[Branch], at: int) -> float:
-    """The share of the names at this level that are found in more than one folder."""
-    places = Counter(name for _, name in {(branch[:at], clean_name(branch[at]).casefold()) for branch in branches})
-    return sum(count > 1 for count in places.values()) / len(places)
+def _fraction_repeated(branches: Collection[_Branch], level: int) -> float:
+    """Return the fraction of the names at this level that occur in more than one parent folder."""
+    parents_and_names = {(branch[:level], clean_name(branch[level]).casefold()) for branch in branches}
+    parent_counts = Counter(name for _, name in parents_and_names)
+    return sum(count > 1 for count in parent_counts.values()) / len(parent_counts)

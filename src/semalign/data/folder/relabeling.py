@@ -1,7 +1,8 @@
-"""DATASET.MORE_LABELS: labels that lie over those of the folders or the table, and that a run keeps by content.
+"""Apply extra labels (`--labels`, DATASET.MORE_LABELS), which override those of the folders or the main table.
 
-A label follows its image through any rename or move, and outlives the table that gave it. The newest word on an image
-wins: a later table, a row that was edited since it was read, or a change to the image's own folder or row.
+A run stores its extra labels by image content, so a label follows its image through any rename or move, and outlives
+the table that gave it. The most recent label for an image wins, whether it comes from a later table, from a row that
+was edited after it was read, or from a change to the image's own folder or row in the main table.
 """
 
 import base64
@@ -15,36 +16,57 @@ from semalign.data.dataset import LABELS_FILE, ExtraLabel, ExtraLabels, LabelsBy
 from semalign.data.duplicates.identities import Identities, signatures_by_digest
 from semalign.data.duplicates.search import match_duplicates
 from semalign.data.folder.contents import FolderContents, read_contents
-from semalign.data.folder.label_names import ImageEntry, says_unlabeled
+from semalign.data.folder.label_names import ImageEntry, means_unlabeled
 from semalign.data.folder.label_table import (
     CONTENT_ID_COLUMN,
-    MARKED_DIGITS,
-    FilledRow,
-    as_on_disk,
-    division_in,
-    filled_labels,
-    marked_digest,
+    DIGEST_PREFIX_LENGTH,
+    LabeledRow,
+    digest_prefix_in,
+    find_evaluation_and_grouped_paths,
+    path_on_disk,
+    read_labeled_rows,
 )
 from semalign.data.folder.table_columns import NO_COLUMN
 from semalign.data.request import DataRequest
-from semalign.errors import SemAlignError, join_names, unknown_name
+from semalign.errors import SemAlignError, count_of, join_names, unknown_name
 from semalign.utils.fingerprints import locate
 from semalign.utils.log import logger
 
 
 def read_contents_to_relabel(request: DataRequest) -> FolderContents:
-    """As `read_contents`, where the labels that a run keeps count as their tables would."""
+    """List a folder's images as `read_contents` does, taking a run's stored labels into account.
+
+    If the main table omits an image, it is normally skipped when another table lists it. That must not happen to an
+    image that has a stored label, nor because of a table that such labels came from.
+    """
     root = Path(request.root).expanduser().absolute()
-    kept = [ExtraLabels.read(Path(name), root) for name in request.more_labels if Path(name).name == LABELS_FILE]
-    request = replace(request, more_labels=[*request.more_labels, *(table for each in kept for table in each.tables)])
-    return read_contents(request, {given.path for each in kept for given in each.labels})
+    stored = [ExtraLabels.read(Path(name), root) for name in request.more_labels if Path(name).name == LABELS_FILE]
+    tables = [table for each in stored for table in each.tables]
+    labeled_paths = {extra.path for each in stored for extra in each.labels}
+    return read_contents(replace(request, more_labels=[*request.more_labels, *tables]), labeled_paths)
 
 
 class Relabeling:
-    """Reads DATASET.MORE_LABELS in order. `by_path` then has the labels in force, and `to_keep` what a run stores.
+    """The result of applying the files of DATASET.MORE_LABELS to a folder's images, in order.
 
-    Of a run's labels file, the rows that have been added to its tables or changed there since count too. `kept` lies
-    under all that, and its tables are not read again: their paths may be those of another root.
+    Each file is either a table or a run's labels.json. For the latter, the tables that it came from are read again,
+    and rows that were added or changed since then apply too. A label applies to all duplicates of its image.
+
+    Args:
+        contents: The images, with their original labels.
+        identities: Which of the files are duplicates of each other.
+        request: The DATASET settings.
+        classes: The names of the classes. A label must be one of these, in any case, or `unlabeled`.
+        stored: Labels to apply before all the others. Their tables are not read again, because the paths in those
+            may be relative to another root.
+
+    Attributes:
+        by_path: The extra label of each file that has one. An empty string removes the original label.
+        to_store: The labels and tables for a run to store, including the labels of images that are absent.
+
+    Raises:
+        SemAlignError: A table names an unknown image or class, gives an image two labels, or has splits or groups
+            that would be lost.
     """
 
     def __init__(
@@ -53,152 +75,188 @@ class Relabeling:
         identities: Identities,
         request: DataRequest,
         classes: Collection[str],
-        kept: ExtraLabels | None = None,
+        stored: ExtraLabels | None = None,
     ) -> None:
-        self._contents, self._identities, self._request = contents, identities, request
+        self._contents = contents
+        self._identities = identities
+        self._request = request
         self._classes = {name.casefold(): name for name in classes}
-        self._files: dict[str, list[ImageEntry]] = defaultdict(list)  # by image
-        for entry in contents.entries if request.more_labels or kept else ():
-            self._files[identities.image(entry.path)].append(entry)
-        self._paths = {entry.path for files in self._files.values() for entry in files}
-        self._of_images: dict[str, ExtraLabel] = {}
-        self._of_absent_images: dict[str, ExtraLabel] = {}  # by digest; they may come back
+        # In this class, an "image" is an id from `Identities.image`, which is the same for all duplicates.
+        self._files_by_image: dict[str, list[ImageEntry]] = defaultdict(list)
+        if request.more_labels or stored:
+            for entry in contents.entries:
+                self._files_by_image[identities.image(entry.path)].append(entry)
+        self._paths = {entry.path for files in self._files_by_image.values() for entry in files}
+        self._labels_by_image: dict[str, ExtraLabel] = {}
+        self._absent_by_digest: dict[str, ExtraLabel] = {}  # these are stored again, as their images may come back
         self._tables: dict[str, LabelsByPath] = {}
 
-        if kept:
-            self._take_kept(kept)
+        if stored:
+            self._take_kept(stored)
         for name in request.more_labels:
-            file = Path(locate(name, str(contents.root))).absolute()
-            if file.name == LABELS_FILE:
-                stored = ExtraLabels.read(file, contents.root)
-                self._take_kept(stored)
-                for table in filter(Path.is_file, map(Path, stored.tables)):
-                    self._take_table(table, read_before=stored.tables[str(table)])
-            elif not file.exists() and file.name in (Path(table).name for table in self._tables):
-                logger.warning(f"{name} is not there, so the labels that the run has kept of it are used.")
-            else:
-                self._take_table(file, read_before=None)
+            self._apply_file(name)
         self.by_path = {
-            entry.path: self._class_named(given.label, f"The label that the run has kept for {given.path}")
-            for image, given in self._of_images.items()
-            for entry in self._files[image]
+            entry.path: self._class_named(extra.label, f"The run's stored label for {extra.path}")
+            for image, extra in self._labels_by_image.items()
+            for entry in self._files_by_image[image]
         }
-        self.to_keep = ExtraLabels([*self._of_absent_images.values(), *self._of_images.values()], self._tables)
+        self.to_store = ExtraLabels([*self._absent_by_digest.values(), *self._labels_by_image.values()], self._tables)
 
     @property
     def entries(self) -> list[ImageEntry]:
+        """All the folder's entries, with the extra labels in place of the original ones."""
         labels = self.by_path
         return [e._replace(class_name=labels[e.path]) if e.path in labels else e for e in self._contents.entries]
 
-    def _take_kept(self, kept: ExtraLabels) -> None:
-        images, outdated = self._images_of(kept.labels), []
-        for given in kept.labels:
-            if given.digest not in images:
-                self._of_absent_images[given.digest] = given
-            for image in images.get(given.digest, ()):
-                now, then = set(self._own_labels(image)), set(given.replaces)
-                if now <= then and bool(now) == bool(then):
-                    self._of_images[image] = given
-                elif now != {given.label}:
-                    outdated.append(self._files[image][0].path)
-        logger.info(f"The run keeps {len(self._of_images):,} labels that it was given earlier.")
+    def _apply_file(self, name: str) -> None:
+        file = Path(locate(name, str(self._contents.root))).absolute()
+        if file.name == LABELS_FILE:
+            stored = ExtraLabels.read(file, self._contents.root)
+            self._take_kept(stored)
+            for table in filter(Path.is_file, map(Path, stored.tables)):
+                self._apply_table(table, previous_rows=stored.tables[str(table)])
+        elif not file.exists() and file.name in (Path(table).name for table in self._tables):
+            logger.warning(f"{name} was not found, so the labels that the run stored from it are used.")
+        else:
+            self._apply_table(file, previous_rows=None)
+
+    def _take_kept(self, stored: ExtraLabels) -> None:
+        """Apply a run's stored labels, except where an image's original label has changed since."""
+        images = self._match_images(stored.labels)
+        outdated = []
+        for extra in stored.labels:
+            if extra.digest not in images:
+                self._absent_by_digest[extra.digest] = extra
+                continue
+            for image in images[extra.digest]:
+                current, replaced = set(self._original_labels(image)), set(extra.replaces)
+                # Deleting one of several duplicates can remove a label, which is not a change unless none is left.
+                is_unchanged = current <= replaced and bool(current) == bool(replaced)
+                if is_unchanged:
+                    self._labels_by_image[image] = extra
+                elif current != {extra.label}:
+                    outdated.append(self._files_by_image[image][0].path)
+        logger.info(f"Using {count_of(len(self._labels_by_image), 'label')} that the run stored earlier.")
         if outdated:
             logger.info(
-                f"The folders or the table have relabeled these since, and that wins: {join_names(outdated, 3)}."
+                f"Dropped the stored label of {count_of(len(outdated), 'image')} ({join_names(outdated, 3)}) whose "
+                "label in the folders or the table has changed since."
             )
-        self._tables |= kept.tables
+        self._tables |= stored.tables
 
-    def _images_of(self, labels: list[ExtraLabel]) -> dict[str, set[str]]:
-        """By a label's digest, the images here that it is of: the files with those bytes, or else their copies."""
-        digests, images = self._contents.digests, defaultdict(set)
+    def _match_images(self, labels: list[ExtraLabel]) -> dict[str, set[str]]:
+        """Return each label's images by its digest: the files with the same bytes, or else their near-duplicates."""
+        digests = self._contents.digests
+        images_by_digest = defaultdict(set)
         for path in self._paths:
-            images[digests[path]].add(self._identities.image(path))
-        found = {given.digest: images[given.digest] for given in labels if given.digest in images}
-        absent = {g.digest: base64.b64decode(g.signature) for g in labels if g.signature and g.digest not in found}
-        if absent and self._request.separate_copies is True:
-            copies = match_duplicates(absent, signatures_by_digest(self._contents.root, digests, self._request))
-            found |= {digest: set().union(*(images[each] for each in theirs)) for digest, theirs in copies.items()}
+            images_by_digest[digests[path]].add(self._identities.image(path))
+        found = {extra.digest: images_by_digest[extra.digest] for extra in labels if extra.digest in images_by_digest}
+        unmatched = {
+            extra.digest: base64.b64decode(extra.signature)
+            for extra in labels
+            if extra.signature and extra.digest not in found
+        }
+        if unmatched and self._request.separate_copies is True:
+            duplicates = match_duplicates(unmatched, signatures_by_digest(self._contents.root, digests, self._request))
+            for digest, matches in duplicates.items():
+                found[digest] = set().union(*(images_by_digest[match] for match in matches))
         return found
 
-    def _take_table(self, table: Path, read_before: LabelsByPath | None) -> None:
-        """A blank cell says nothing, and `unlabeled` takes a label away."""
-        rows, root = filled_labels(table, self._request.columns), self._contents.root
-        labels: dict[str, tuple[str, str]] = {}  # a path and its label, by image
-        paths: dict[str, str] = {}  # by the path as it is written
+    def _apply_table(self, table: Path, previous_rows: LabelsByPath | None) -> None:
+        """Apply a table's labels, except rows that equal `previous_rows`.
+
+        A blank cell changes nothing, and `unlabeled` removes a label.
+        """
+        rows = read_labeled_rows(table, self._request.columns)
+        labels: dict[str, tuple[str, str]] = {}  # by image: the path of one of its files, and its class
+        resolved_paths: dict[str, str] = {}  # by the path as the table spells it
         for row in rows:
-            written, label, _ = row
-            if read_before and read_before.get(written) == label:
+            if previous_rows and previous_rows.get(row.path) == row.label:
                 continue
-            path = paths[written] = self._path_of(row, table)
-            name = self._class_named(label, str(table))
-            first, first_name = labels.setdefault(self._identities.image(path), (path, name))
+            path = resolved_paths[row.path] = self._resolve_path(row, table)
+            name = self._class_named(row.label, str(table))
+            first_path, first_name = labels.setdefault(self._identities.image(path), (path, name))
             if first_name != name:
-                copy = "" if first == path else f" and its copy {first!r}"
-                raise SemAlignError(f"{table} gives {written!r}{copy} two labels. An image takes one: keep one row.")
-        if paths and not self._request.uses_legacy_split:  # such a run was begun by a release that took any table
-            self._refuse_division(table, paths)
-        if not rows and read_before is None:
+                duplicate = "" if first_path == path else f" and its duplicate {first_path!r}"
+                raise SemAlignError(
+                    f"{table} gives {row.path!r}{duplicate} two labels, {first_name or 'unlabeled'!r} and "
+                    f"{name or 'unlabeled'!r}. An image can have only one, so delete one of the rows."
+                )
+        # A run with the legacy split was started by a release that accepted any table.
+        if resolved_paths and not self._request.uses_legacy_split:
+            self._refuse_splits_and_groups(table, resolved_paths)
+        if not rows and previous_rows is None:
             logger.warning(f"{table} has no label filled in. Was it saved under another name?")
         digests = {path: self._contents.digests[path] for path, _ in labels.values()}
-        signatures = signatures_by_digest(root, digests, self._request)
+        signatures = signatures_by_digest(self._contents.root, digests, self._request)
         for image, (path, name) in labels.items():
-            signature = base64.b64encode(signatures.get(digests[path], b"")).decode()
-            self._of_images[image] = ExtraLabel(path, digests[path], name, self._own_labels(image), signature)
+            digest = digests[path]
+            signature = base64.b64encode(signatures.get(digest, b"")).decode()
+            self._labels_by_image[image] = ExtraLabel(path, digest, name, self._original_labels(image), signature)
         self._tables[str(table)] = {row.path: row.label for row in rows}
 
-    def _path_of(self, row: FilledRow, table: Path) -> str:
-        """An answer to `suggest` or `audit` goes to the image that was shown, whatever that is called now."""
+    def _resolve_path(self, row: LabeledRow, table: Path) -> str:
+        """Return the path of a row's image. In a review table, that is the image that was shown, even if renamed."""
         root, digests = self._contents.root, self._contents.digests
-        path = as_on_disk(root, row.path if row.path in self._paths else _unmarked(row.path))
-        shown = marked_digest(row, row.path) or marked_digest(row, _unmarked(row.path))
-        if shown and not digests.get(path, "").startswith(shown):
-            if shown in self._paths_by_digest:
-                return self._paths_by_digest[shown]
+        path = path_on_disk(root, row.path if row.path in self._paths else _unescape(row.path))
+        shown_digest = digest_prefix_in(row, row.path) or digest_prefix_in(row, _unescape(row.path))
+        if shown_digest and not digests.get(path, "").startswith(shown_digest):
+            if shown_digest in self._paths_by_digest_prefix:
+                return self._paths_by_digest_prefix[shown_digest]
             if digests.get(path):
                 raise SemAlignError(
-                    f"{path} has changed since {table} was written, so its label may be meant for another picture.\n"
-                    f"Delete that row; or, if the label still holds, empty the row's cell under '{CONTENT_ID_COLUMN}'."
+                    f"{path} has changed since {table} was written, so its label may be meant for another image.\n"
+                    f"Delete that row. If the label is still correct, clear the row's '{CONTENT_ID_COLUMN}' cell."
                 )
         if path not in self._paths or not digests[path]:
-            raise SemAlignError(f"{table} labels {row.path!r}, which is no image of {root}. Delete that row.")
+            raise SemAlignError(
+                f"{table} labels {row.path!r}, which is not among the dataset's images in {root}.\n"
+                "Correct the path, which must start at that folder, or delete the row."
+            )
         return path
 
     @cached_property
-    def _paths_by_digest(self) -> dict[str, str]:
-        return {self._contents.digests[path][:MARKED_DIGITS]: path for path in sorted(self._paths)}
+    def _paths_by_digest_prefix(self) -> dict[str, str]:
+        return {self._contents.digests[path][:DIGEST_PREFIX_LENGTH]: path for path in sorted(self._paths)}
 
-    def _refuse_division(self, table: Path, paths: Mapping[str, str]) -> None:
-        """Only labels are taken from the table, so any split or groups in it must be the dataset's already."""
-        reserved, grouped = division_in(table, self._request.columns)
+    def _refuse_splits_and_groups(self, table: Path, resolved_paths: Mapping[str, str]) -> None:
+        """Refuse splits or groups that the dataset does not already have, since only labels are read from the table."""
+        for_evaluation, grouped = find_evaluation_and_grouped_paths(table, self._request.columns)
         if self._request.group.casefold() == NO_COLUMN:
             grouped = set()
-        entries = {entry.path: entry for entry in self._contents.entries} if reserved or grouped else {}
-        for written in filter(paths.__contains__, sorted(reserved | grouped)):
-            entry = entries[paths[written]]
-            is_scored = entry.split_name in ("val", "test") or entry.domain in self._request.target_domains
-            loses_its_split = written in reserved and not is_scored
-            if loses_its_split or (written in grouped and not entry.group):
-                what = "reserves it for scoring" if loses_its_split else "puts it in a group"
-                raise SemAlignError(
-                    f"{table} labels {written!r} and {what}, but --labels and DATASET.MORE_LABELS give labels alone.\n"
-                    "Give the table to --table or DATASET.TABLE, which honour that; or delete that column."
-                )
+        if not (for_evaluation or grouped):
+            return
+        entries = {entry.path: entry for entry in self._contents.entries}
+        for path in sorted((for_evaluation | grouped) & resolved_paths.keys()):
+            entry = entries[resolved_paths[path]]
+            is_evaluated = entry.split_name in ("val", "test") or entry.domain in self._request.target_domains
+            if path in for_evaluation and not is_evaluated:
+                lost, column = "marks it as a validation or test image", "split"
+            elif path in grouped and not entry.group:
+                lost, column = "puts it in a group", "group"
+            else:
+                continue
+            raise SemAlignError(
+                f"{table} labels {path!r} and {lost}, but --labels (DATASET.MORE_LABELS) reads only labels.\n"
+                f"Give the table to --table, which reads splits and groups too, or delete its {column} column."
+            )
 
-    def _own_labels(self, image: str) -> list[str]:
-        return sorted({entry.class_name for entry in self._files[image]} - {""})
+    def _original_labels(self, image: str) -> list[str]:
+        """Return the labels that the folders or the main table give to an image's files."""
+        return sorted({entry.class_name for entry in self._files_by_image[image]} - {""})
 
-    def _class_named(self, label: str, where: str) -> str:
-        known: Mapping[str, str] = self._classes
-        if name := known.get(label.casefold()) or known.get(_unmarked(label).casefold()):
+    def _class_named(self, label: str, origin: str) -> str:
+        """Return the class that a label names, ignoring case, or an empty string for `unlabeled`."""
+        if name := self._classes.get(label.casefold()) or self._classes.get(_unescape(label).casefold()):
             return name
-        if not label or says_unlabeled(label):
+        if not label or means_unlabeled(label):
             return ""
         raise SemAlignError(
-            f"{where}: {unknown_name('class', label, sorted(known.values()))}\n"
-            "Correct it in the table. For a new class, name all classes with --classes or DATASET.CLASSES."
+            f"{origin}: {unknown_name('class', label, sorted(self._classes.values()))}\n"
+            "Correct the label in the table. To add a new class, name all the classes with --classes."
         )
 
 
-def _unmarked(cell: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from running it."""
+def _unescape(cell: str) -> str:
+    """Remove the leading apostrophe that stops a spreadsheet from running a cell as a formula."""
     return cell.removeprefix("'")

@@ -1,6 +1,7 @@
-"""Finding a table's header, and its columns of path, label and domain.
+"""Find a table's header and work out what its columns hold.
 
-The columns of a table that reserve rows for validation or testing: `split`, `Usage`, `is_valid` and the like.
+`open_table` finds the columns of the path, the label and the domain. `read_splits` reads the columns that assign rows
+to train, val or test, either by name (`split`, `Usage`) or by a boolean flag (`is_valid`, `holdout`).
 """
 
 import itertools
@@ -15,22 +16,22 @@ from semalign.data.folder.label_names import (
     SplitName,
     clean_name,
     is_blank,
-    says_unlabeled,
+    means_unlabeled,
     split_named,
     splits_mentioned,
     words_of,
 )
-from semalign.data.folder.table_files import Row, possible_readings
+from semalign.data.folder.table_files import Row, candidate_tables
 from semalign.errors import SemAlignError, join_names
 
-NO_COLUMN = "none"
+NO_COLUMN = "none"  # in DATASET.COLUMNS and DATASET.GROUP: no column has this role
 ROLES = ("path", "label", "domain", "split")  # in the order of DATASET.COLUMNS
 
-Candidates = dict[str, list[int]]  # for each role, the columns that could have it
+Candidates = dict[str, list[int]]  # for each role, the indices of the columns that could have it
 
-_HEADER_WITHIN = 50  # rows
-# Without spaces and case. A later line counts only where no column has a name of an earlier one.
-_USUAL_NAMES = {
+_MAX_HEADER_ROW = 50  # titles and notes may come before the header
+# Column names in lower case and without spaces. A later line counts only if no column has a name of an earlier one.
+_COMMON_NAMES = {
     "path": [
         "path",
         "filepath imagepath imgpath relativepath fullpath paths",
@@ -50,255 +51,363 @@ _USUAL_NAMES = {
     ],
 }
 
-# Names of columns, from those that always hold a split to those that do only if they have a reserved row.
+# Names of split columns, from those that always hold a split to those that do only if they have a val or test row.
 _ALWAYS_SPLITS = re.compile(r".*(split|partition)s?|split(name|id|type)|train(val)?test")
 _OFTEN_SPLITS = {"split", "partition", "set", "subset", "part", "phase", "usage", "dataset"}
 _SOMETIMES_SPLITS = {"fold", "stage", "mode", "purpose", "role", "use", "cohort"}
+_SAMPLE_ROWS = 20  # a column with any other name is examined only if one of its first rows mentions a split
+# Words in the cells of a split column.
 _QUALIFIERS = {"public", "private", "id", "ood", "iid", "internal", "external", "final", "hidden", "a", "b"}
 _NEGATIONS = {"no", "not", "non", "without", "exclude", "excluded"}
-_FOR_TRAINING = {"trainval", "trainvalid", "trainvalidation", "labeled", "labelled"}
+_TRAIN_SYNONYMS = {"trainval", "trainvalid", "trainvalidation", "labeled", "labelled"}
+# The names and cells of flag columns.
 _FLAG_FILLERS = {"is", "in", "for", "use", "used", "as", "only", "flag", "sample", "ood", "public", "private"}
 _TRUE = re.compile(r"true|t|yes|y|x|1([.,]0+)?", re.IGNORECASE)
 _FALSE = re.compile(r"false|f|no|n|0([.,]0+)?", re.IGNORECASE)
-_MOST_VALIDATION = 0.8  # of the rows; beyond it, `is_valid` more probably means that an image is usable
-_SAMPLE_ROWS = 20
+_MAX_VAL_FRACTION = 0.8  # if `is_valid` is true for more of the rows, it probably means that an image is usable
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table's header and the rows below it, as text.
+
+    Attributes:
+        path: The file that it was read from.
+        header: The column names, as they are written.
+        rows: The rows that are not empty, each with its line number.
+    """
+
     path: Path
     header: list[str]
     rows: list[Row]
 
-    def column(self, at: int) -> list[str]:
-        return [row[at].strip() if at < len(row) else "" for _, row in self.rows]
+    def column(self, index: int) -> list[str]:
+        """Return a column's cells without surrounding spaces. A row that is too short gives an empty string."""
+        return [cells[index].strip() if index < len(cells) else "" for _, cells in self.rows]
 
-    def name(self, at: int) -> str:
-        return self.header[at].strip()
+    def name(self, index: int) -> str:
+        """Return a column's name without surrounding spaces."""
+        return self.header[index].strip()
 
-    def where(self, row_index: int) -> str:
+    def locate_row(self, row_index: int) -> str:
+        """Return a row's file and line number for an error message, as in "labels.csv, line 7"."""
         return f"{self.path}, line {self.rows[row_index][0]}"
 
     def columns_setting(self, columns: Mapping[str, int], roles: Sequence[str] = ROLES) -> str:
-        """The setting that names these columns, for a refusal to offer."""
+        """Return the DATASET.COLUMNS override that selects these columns, for an error message to offer."""
         return f'DATASET.COLUMNS "{[self.name(columns[role]) if role in columns else NO_COLUMN for role in roles]}"'
 
 
-def find_header(path: Path, column_names: Sequence[str] = ()) -> tuple[list[str], Candidates, Iterator[Row]]:
-    """The first row that names a path and a label, what its columns could be, and the rows below it."""
-    first_row = None
-    for attempt, rows in enumerate(possible_readings(path)):
-        try:
-            for _, header in itertools.islice(rows, _HEADER_WITHIN):
-                first_row = first_row or header
-                candidates = _named_columns(header, column_names) if column_names else _usual_columns(header)
-                if candidates.get("path") and candidates.get("label"):
-                    return header, candidates, rows
-        except SemAlignError:
-            if attempt == 0:  # under the less likely separators, any quoted cell is invalid CSV
-                raise
-    raise SemAlignError(
-        f"A row of {path} must name the columns {join_names(column_names or _USUAL_NAMES)}; the first is "
-        f"{','.join(first_row or [])[:80]!r}.\nAdd such a row, or name yours in DATASET.COLUMNS."
-    )
+class TableSplits(NamedTuple):
+    """The splits that a table assigns to its rows.
+
+    Attributes:
+        names: Each row's split, or None if the table assigns it none.
+        columns: The indices of the columns that were read.
+        unlabeled_rows: The indices of the rows whose split is called `unlabeled`. Their labels are to be ignored.
+    """
+
+    names: list[SplitName | None]
+    columns: list[int]
+    unlabeled_rows: list[int]
 
 
 def open_table(
     path: Path, column_names: Sequence[str] = (), roles: Sequence[str] = ROLES
 ) -> tuple[Table, dict[str, int]]:
-    """The table, and the column of each of these roles that it has. A split column is included only if it is named."""
+    """Read a table, and find the column for each role.
+
+    Args:
+        path: A CSV file or a workbook.
+        column_names: The names of the columns in the order of `ROLES`. If it is empty, common names are looked for.
+        roles: The roles that the caller needs. Columns for the others are ignored, even if they are ambiguous.
+
+    Returns:
+        The table, and the index of the column for each role that it has. The path and the label are always there.
+        The split is there only if `column_names` names it; otherwise `read_splits` detects it.
+
+    Raises:
+        SemAlignError: The table has no header, or two columns could have the same role.
+    """
     header, candidates, rows = find_header(path, column_names)
-    table = Table(path, header, [row for row in rows if row[1] != header])  # tables may be joined end to end
+    table = Table(path, header, [row for row in rows if row[1] != header])  # concatenated tables repeat the header
     candidates = {role: found for role, found in candidates.items() if role in roles}
     if not column_names:
-        candidates = _without_unlikely(table, candidates)
+        candidates = _drop_unlikely_columns(table, candidates)
     columns = {role: found[0] for role, found in candidates.items() if found}
     for role, found in candidates.items():
         if len(found) > 1:
             needed = ROLES if role == "split" else ROLES[:3]
+            names = " or ".join(repr(table.name(column)) for column in found)
             raise SemAlignError(
-                f"In {path}, {' or '.join(repr(table.name(at)) for at in found)} could be the {role}.\n"
-                f"Name the columns of the {', '.join(needed)}, as in {table.columns_setting(columns, needed)}."
+                f"In {path}, the column {names} could be the {role}.\n"
+                f"Choose one by naming the columns in the order {', '.join(needed)}, as in "
+                f"{table.columns_setting(columns, needed)}."
             )
     return table, columns
 
 
+def find_header(path: Path, column_names: Sequence[str] = ()) -> tuple[list[str], Candidates, Iterator[Row]]:
+    """Find the first row that names a path column and a label column, trying each sheet or delimiter in turn.
+
+    Returns:
+        That row, the columns that could have each role, and the rows below it.
+
+    Raises:
+        SemAlignError: The file cannot be read, or has no such row.
+    """
+    first_row: list[str] = []
+    for attempt, rows in enumerate(candidate_tables(path)):
+        try:
+            for _, header in itertools.islice(rows, _MAX_HEADER_ROW):
+                first_row = first_row or header
+                candidates = _named_columns(header, column_names) if column_names else _detect_columns(header)
+                if candidates.get("path") and candidates.get("label"):
+                    return header, candidates, rows
+        except SemAlignError:
+            if attempt == 0:  # with a less likely delimiter, any quoted cell is invalid CSV
+                raise
+    found = f"Its first row is {','.join(first_row)[:80]!r}." if first_row else "It is empty."
+    if column_names:
+        raise SemAlignError(
+            f"{path} has no header with the columns that DATASET.COLUMNS names ({join_names(column_names)}). {found}\n"
+            "Correct the header or DATASET.COLUMNS, which takes the path, the label, and optionally the domain."
+        )
+    raise SemAlignError(
+        f"{path} has no header that names a path column and a label column. {found}\n"
+        "Add the header path,label (or path,label,domain), or name your own path and label columns, as in "
+        'DATASET.COLUMNS "[scan,finding]".'
+    )
+
+
+def read_splits(table: Table, columns: Mapping[str, int], has_label: Sequence[bool], *, detect: bool) -> TableSplits:
+    """Read which split each row of a table is in.
+
+    Args:
+        table: The table.
+        columns: The index of the column for each role, from `open_table`.
+        has_label: Whether each row has a label. Beside train rows, only an unlabeled row may have a blank split.
+        detect: Look for split columns among all those that have no other role. If it is False, only the column
+            `columns["split"]` is read, if there is one.
+
+    Raises:
+        SemAlignError: A split column has a value that is not understood, or two split columns disagree. The first
+            line of the message gives the cause, and the second the DATASET.COLUMNS override that resolves it.
+    """
+    if detect:
+        candidates = [column for column in range(len(table.header)) if column not in columns.values()]
+    else:
+        candidates = [columns["split"]] if "split" in columns else []
+    flag_columns = [column for column in candidates if _is_flag_column(table, column)]
+    name_columns = [column for column in candidates if column not in flag_columns]
+    if detect:
+        name_columns = [column for column in name_columns if _is_split_column(table, column)]
+
+    splits_in = {column: _read_split_names(table, columns, column, has_label) for column in name_columns}
+    # A column that says only `train` gives way to one that has val or test rows.
+    name_columns = [column for column in name_columns if {"val", "test"} & set(splits_in[column])] or name_columns[:1]
+    splits: list[SplitName | None] = [None] * len(table.rows)
+    unlabeled_rows: list[int] = []
+    if name_columns:
+        first, *others = name_columns
+        for other in others:
+            if splits_in[other] != splits_in[first]:
+                raise SemAlignError(
+                    f"In {table.path}, the columns {table.name(first)!r} and {table.name(other)!r} both look like "
+                    "the split, but they disagree.\nChoose one by naming it after the path, label and domain, as in "
+                    f"{table.columns_setting({**columns, 'split': first})}."
+                )
+        splits = splits_in[first]
+        cells = table.column(first)
+        unlabeled = set(filter(means_unlabeled, set(cells)))
+        unlabeled_rows = [index for index, cell in enumerate(cells) if cell in unlabeled]
+
+    # `is_train` comes last: where it is false, the row is a test row only if no other column says that it is val.
+    for column in sorted(flag_columns, key=lambda column: _flagged_split(table.name(column)) == "train"):
+        flagged = _flagged_split(table.name(column))
+        flags = _read_flags(table, columns, column, is_named=not detect)
+        splits = [_apply_flag(split, flagged, flag) for split, flag in zip(splits, flags, strict=True)]
+    if detect and not {"val", "test"} & set(splits):
+        splits = [None] * len(splits)
+    return TableSplits(splits, sorted(name_columns + flag_columns), unlabeled_rows)
+
+
 def columns_called(header: list[str], name: str) -> list[int]:
-    return [at for at, cell in enumerate(header) if clean_name(cell).casefold() == clean_name(name).casefold()]
+    """Return the indices of the columns that have this name, ignoring case and extra spaces."""
+    wanted = clean_name(name).casefold()
+    return [column for column, cell in enumerate(header) if clean_name(cell).casefold() == wanted]
 
 
 def _named_columns(header: list[str], column_names: Sequence[str]) -> Candidates:
-    """Empty if a named column is missing."""
+    """Return the columns that DATASET.COLUMNS names, or nothing if the header lacks one of them."""
     candidates = {}
-    for role, wanted in zip(ROLES, column_names, strict=False):
-        candidates[role] = columns_called(header, wanted)
-        if not candidates[role] and (role, wanted) != ("domain", "domain") and wanted.casefold() != NO_COLUMN:
+    for role, name in zip(ROLES, column_names, strict=False):
+        candidates[role] = columns_called(header, name)
+        is_optional = (role, name) == ("domain", "domain") or name.casefold() == NO_COLUMN
+        if not candidates[role] and not is_optional:
             return {}
     return candidates
 
 
-def _usual_columns(header: list[str]) -> Candidates:
+def _detect_columns(header: list[str]) -> Candidates:
+    """Return for each role the columns that match the first line of `_COMMON_NAMES` that any column matches."""
     names = ["".join(words_of(cell)) for cell in header]
 
-    def matches(usual_names: str) -> list[int]:
-        return [at for usual in usual_names.split() for at, name in enumerate(names) if name == usual]
+    def matches(line: str) -> list[int]:
+        return [column for common in line.split() for column, name in enumerate(names) if name == common]
 
-    return {role: next(filter(None, map(matches, ranks)), []) for role, ranks in _USUAL_NAMES.items()}
+    return {role: next(filter(None, map(matches, lines)), []) for role, lines in _COMMON_NAMES.items()}
 
 
-def _without_unlikely(table: Table, candidates: Candidates) -> Candidates:
-    def says_the_same(first: int, other: int) -> bool:
+def _drop_unlikely_columns(table: Table, candidates: Candidates) -> Candidates:
+    """Drop label columns that only repeat `label`, and domain columns that have too many distinct values."""
+
+    def are_one_to_one(first: int, other: int) -> bool:
         pairs = set(zip(table.column(first), table.column(other), strict=True))
         return len(pairs) == len({pair[0] for pair in pairs}) == len({pair[1] for pair in pairs})
 
-    def could_be_the_domain(at: int) -> bool:
-        """A source or a location with a value for nearly every image is no domain."""
-        return table.name(at).casefold() == "domain" or len(set(table.column(at))) <= max(10, len(table.rows) // 2)
+    def could_be_the_domain(column: int) -> bool:
+        """A `source` or a `location` that differs for nearly every image is not a domain."""
+        max_domains = max(10, len(table.rows) // 2)
+        return table.name(column).casefold() == "domain" or len(set(table.column(column))) <= max_domains
 
     first, *others = candidates["label"]
-    if table.name(first).casefold() == "label":  # as with a number beside each name
-        others = [at for at in others if not says_the_same(first, at)]
+    if table.name(first).casefold() == "label":  # such as `label` beside `class_id`
+        others = [column for column in others if not are_one_to_one(first, column)]
     domains = list(filter(could_be_the_domain, candidates.get("domain", [])))
     return candidates | {"label": [first, *others], "domain": domains}
 
 
-class SplitColumns(NamedTuple):
-    parts: list[SplitName | None]  # for each row
-    columns: list[int]  # those that were read
-    unlabeled_rows: list[int]  # those whose split is called `unlabeled`, whatever their label
-
-
-def read_splits(table: Table, columns: Mapping[str, int], has_label: Sequence[bool], *, search: bool) -> SplitColumns:
-    """Read the split column that the user named, or with `search` every column that reserves rows."""
-    if search:
-        others = [at for at in range(len(table.header)) if at not in columns.values()]
-        flags = [at for at in others if _is_flag_column(table, at)]
-        texts = [at for at in others if at not in flags and _is_split_column(table, at)]
-    else:
-        named = [columns["split"]] if "split" in columns else []
-        flags = [at for at in named if _is_flag_column(table, at)]
-        texts = [at for at in named if at not in flags]
-
-    readings = {at: _read_names(table, columns, at, has_label) for at in texts}
-    texts = [at for at in texts if {"val", "test"} & set(readings[at])] or texts[:1]
-    for at in texts[1:]:
-        if readings[at] != readings[texts[0]]:
-            raise SemAlignError(
-                f"In {table.path}, {table.name(texts[0])!r} or {table.name(at)!r} could be the split.\n"
-                f"Name one as the fourth column, as in {table.columns_setting({**columns, 'split': texts[0]})}."
-            )
-    parts: list[SplitName | None] = readings[texts[0]] if texts else [None] * len(table.rows)
-    # `is_train` comes last: a row that it rules out is a test row only if no other column says which it is.
-    for at in sorted(flags, key=lambda at: _flagged_part(table.name(at)) == "train"):
-        part, is_set = _flagged_part(table.name(at)), _read_flags(table, columns, at, is_named=not search)
-        for index, (before, flag) in enumerate(zip(parts, is_set, strict=True)):
-            if part == "train":
-                parts[index] = before if before in ("val", "test") else "train" if flag else "test"
-            else:
-                parts[index] = part if flag and before != "test" else before or "train"
-    if search and not {"val", "test"} & set(parts):
-        parts = [None] * len(parts)
-    cells = table.column(texts[0]) if texts else []
-    unlabeled = set(filter(says_unlabeled, set(cells)))
-    return SplitColumns(parts, sorted(texts + flags), [index for index, cell in enumerate(cells) if cell in unlabeled])
-
-
-def _part_in(cell: str) -> SplitName | None:
-    """`PublicTest`, `ood_test` and `id_val` are understood; `train_test` and `not_test` are not."""
-    words, parts = words_of(cell), splits_mentioned(cell)
-    if "".join(words) in _FOR_TRAINING:
+def _split_in(cell: str) -> SplitName | None:
+    """Return the split that a cell means. `PublicTest` and `id_val` mean one; `train_test` and `not_test` do not."""
+    words, splits = words_of(cell), splits_mentioned(cell)
+    if "".join(words) in _TRAIN_SYNONYMS:
         return "train"
-    if _NEGATIONS.intersection(words) or ("train" in parts and len(parts) > 1):
+    if _NEGATIONS.intersection(words) or ("train" in splits and len(splits) > 1):
         return None
-    return "test" if "test" in parts else next(iter(parts), None)
+    return "test" if "test" in splits else next(iter(splits), None)
 
 
-def _plainly_names_a_part(cell: str) -> bool:
-    """`test` and `ood_test` do. `test tube` does not, nor `dev` and `evaluation`, which are also phases of a study."""
+def _clearly_names_a_split(cell: str) -> bool:
+    """Return whether a cell can only be a split, as `test` and `ood_test` can.
+
+    `test tube` is not one, and `dev` and `evaluation` are also phases of a study.
+    """
     core = "".join(word for word in words_of(cell) if word not in _QUALIFIERS)
     return bool(re.fullmatch(r"(public|private)?(train(ing)?|val(id|idation)?|test(ing)?|h[oe]ldout)(set|data)?", core))
 
 
-def _is_split_column(table: Table, at: int) -> bool:
-    """The less a column's name says, the more its values must."""
-    words = words_of(table.name(at))
+def _is_split_column(table: Table, column: int) -> bool:
+    """Return whether a column holds the names of splits. The vaguer its name is, the clearer its values must be."""
+    words = words_of(table.name(column))
     if _ALWAYS_SPLITS.fullmatch("".join(words)):
         return True
     is_often = bool(_OFTEN_SPLITS.intersection(words))
-    is_sometimes = bool(_SOMETIMES_SPLITS.intersection(words) or _flagged_part(table.name(at)))
-    first_cells = Table(table.path, table.header, table.rows[:_SAMPLE_ROWS]).column(at)
-    if not (is_often or is_sometimes or any(map(_part_in, first_cells))):
+    is_sometimes = bool(_SOMETIMES_SPLITS.intersection(words) or _flagged_split(table.name(column)))
+    first_cells = Table(table.path, table.header, table.rows[:_SAMPLE_ROWS]).column(column)
+    if not (is_often or is_sometimes or any(map(_split_in, first_cells))):
         return False
-    values = {cell for cell in set(table.column(at)) if not is_blank(cell)}
-    parts = set(map(_part_in, values))
-    plain_parts = {_part_in(cell) for cell in values if _plainly_names_a_part(cell)}
-    if (_has_both_sides(parts) and (is_often or None not in parts)) or _has_both_sides(plain_parts):
+    values = {cell for cell in set(table.column(column)) if not is_blank(cell)}
+    splits = set(map(_split_in, values))
+    clear_splits = {_split_in(cell) for cell in values if _clearly_names_a_split(cell)}
+    if _has_train_and_evaluation(clear_splits):
+        return True
+    if _has_train_and_evaluation(splits) and (is_often or None not in splits):
         return True
     if is_often:
         is_coded = words in (["set"], ["subset"]) and len(values) > 1 and values <= {*"0123", "query", "gallery"}
-        return is_coded or bool(plain_parts)
-    return is_sometimes and bool(plain_parts - {"train"})
+        return is_coded or bool(clear_splits)
+    return is_sometimes and bool(clear_splits - {"train"})
 
 
-def _has_both_sides(parts: set[SplitName | None]) -> bool:
-    return "train" in parts and bool(parts & {"val", "test"})
+def _has_train_and_evaluation(splits: set[SplitName | None]) -> bool:
+    return "train" in splits and bool(splits & {"val", "test"})
 
 
-def _read_names(table: Table, columns: Mapping[str, int], at: int, has_label: Sequence[bool]) -> list[SplitName | None]:
-    cells = table.column(at)
-    meanings = {cell: _part_in(cell) for cell in set(cells)}
+def _read_split_names(
+    table: Table, columns: Mapping[str, int], column: int, has_label: Sequence[bool]
+) -> list[SplitName | None]:
+    """Return each row's split from a column of names such as `train` and `test`."""
+    cells = table.column(column)
+    meanings = {cell: _split_in(cell) for cell in set(cells)}
     blanks = set(filter(is_blank, meanings))
-    unlabeled = set(filter(says_unlabeled, meanings))
-    if "train" not in meanings.values():  # only the reserved rows are marked
+    unlabeled = set(filter(means_unlabeled, meanings))
+    if "train" not in meanings.values():  # only the val and test rows are marked
         meanings |= dict.fromkeys(blanks - unlabeled, "train")
     for index, cell in enumerate(cells):
-        if not meanings[cell] and cell not in unlabeled and (has_label[index] or cell not in blanks):
-            problem = "is in no part" if cell in blanks else f"has {cell[:40]!r}, which is no known split"
-            raise _not_understood(table, columns, at, f"{table.where(index)} {problem}. Write train, val or test")
+        if meanings[cell] or cell in unlabeled:
+            continue
+        if cell not in blanks:
+            raise _bad_split_cell(table, columns, column, index, f"the unknown split {cell[:40]!r}")
+        if has_label[index]:
+            raise _bad_split_cell(table, columns, column, index, "a label but no split")
     return [meanings[cell] for cell in cells]
 
 
-def _flagged_part(column_name: str) -> SplitName | None:
-    """The part that a column such as `is_valid`, `in_test_set` or `holdout` is about."""
+def _flagged_split(column_name: str) -> SplitName | None:
+    """Return the split that a column such as `is_valid`, `in_test_set` or `holdout` would flag."""
     name = "".join(word for word in words_of(column_name) if word not in _FLAG_FILLERS).removeprefix("is")
     name = re.sub(r"(set|split|image|img|data)$", "", name)
     return "test" if name == "reserved" else split_named(name)
 
 
-def _is_flag_column(table: Table, at: int) -> bool:
-    """`test` may hold the name of a medical test, and `val` a value; `is_test` and `holdout` are always flags."""
-    name = table.name(at)
-    if not _flagged_part(name):
+def _is_flag_column(table: Table, column: int) -> bool:
+    """Return whether a column is a boolean flag for one split.
+
+    `is_test` and `holdout` always are, but `test` may hold the name of a medical test, and `val` a value.
+    """
+    name = table.name(column)
+    if not _flagged_split(name):
         return False
-    values = [cell for cell in set(table.column(at)) if not is_blank(cell)]
-    if any(map(_plainly_names_a_part, values)):
+    values = [cell for cell in set(table.column(column)) if not is_blank(cell)]
+    if any(map(_clearly_names_a_split, values)):
         return False
     is_boolean = all(_TRUE.fullmatch(cell) or _FALSE.fullmatch(cell) for cell in values)
     is_partly_boolean = any(cell.casefold() in ("true", "false", "yes", "no") for cell in values)
     return bool(values) and (is_boolean or is_partly_boolean or name.casefold().startswith(("is", "hold", "held")))
 
 
-def _read_flags(table: Table, columns: Mapping[str, int], at: int, *, is_named: bool) -> list[bool]:
-    cells = table.column(at)
+def _read_flags(table: Table, columns: Mapping[str, int], column: int, *, is_named: bool) -> list[bool]:
+    """Return each row's value in a flag column. `is_named` says that DATASET.COLUMNS names it as the split."""
+    name, cells = table.name(column), table.column(column)
     counts = Counter(cells)
-    true = set(filter(_TRUE.fullmatch, counts))
+    true_cells = set(filter(_TRUE.fullmatch, counts))
     for cell in counts:
-        if not (cell in true or _FALSE.fullmatch(cell) or is_blank(cell)):
-            problem = f"{table.where(cells.index(cell))} has {cell[:40]!r}. Write True or False"
-            raise _not_understood(table, columns, at, problem)
-    share = sum(counts[cell] for cell in true) / len(cells)
-    if not is_named and "".join(words_of(table.name(at))) in ("valid", "isvalid") and _MOST_VALIDATION < share < 1:
+        if not (cell in true_cells or _FALSE.fullmatch(cell) or is_blank(cell)):
+            raise _bad_split_cell(table, columns, column, cells.index(cell), repr(cell[:40]), "True or False")
+    fraction = sum(counts[cell] for cell in true_cells) / len(cells)
+    if not is_named and "".join(words_of(name)) in ("valid", "isvalid") and _MAX_VAL_FRACTION < fraction < 1:
         raise SemAlignError(
-            f"In {table.path}, {table.name(at)!r} is true for {share:.0%} of the rows. If it marks validation images, "
-            f"add {table.columns_setting({**columns, 'split': at})}.\n"
-            f"If it marks usable ones, delete the other rows, or add {table.columns_setting(columns)} to use them all."
+            f"In {table.path}, the column {name!r} is true for {fraction:.0%} of the rows, so it could mean "
+            "'usable' and not 'validation'.\n"
+            f"If it marks validation images, add {table.columns_setting({**columns, 'split': column})}. If it marks "
+            f"usable images, delete the other rows, or add {table.columns_setting(columns)} to use every row."
         )
-    return [cell in true for cell in cells]
+    return [cell in true_cells for cell in cells]
 
 
-def _not_understood(table: Table, columns: Mapping[str, int], at: int, problem: str) -> SemAlignError:
-    without_split = {role: column for role, column in columns.items() if role != "split"}
+def _apply_flag(split: SplitName | None, flagged: SplitName | None, is_set: bool) -> SplitName | None:
+    """Return a row's split, given its split so far and its value in the flag column for the split `flagged`."""
+    if flagged == "train":
+        if split in ("val", "test"):
+            return split
+        return "train" if is_set else "test"
+    if is_set and split != "test":
+        return flagged
+    return split or "train"
+
+
+def _bad_split_cell(
+    table: Table,
+    columns: Mapping[str, int],
+    column: int,
+    row_index: int,
+    found: str,
+    expected: str = "train, val or test",
+) -> SemAlignError:
+    without_split = {role: index for role, index in columns.items() if role != "split"}
     return SemAlignError(
-        f"{problem} under {table.name(at)!r}.\n"
-        f"If that column reserves no rows, add {table.columns_setting(without_split)}."
+        f"{table.locate_row(row_index)} has {found} in the column {table.name(column)!r}. Write {expected} there.\n"
+        f"If the column does not mark validation or test images, add {table.columns_setting(without_split)} to "
+        "ignore it."
     )
