@@ -1,70 +1,63 @@
-"""Classify images with a trained model. An unreadable file is named at the end, and does not stop the others."""
+"""Classify images with a trained model. Unreadable files do not stop the others, and are listed at the end."""
 
 import itertools
-import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from semalign.cli import Parser, positive, run_command
-from semalign.errors import SemAlignError, escape_for_terminal, join_names
-from semalign.utils.tables import format_csv, format_csv_row
+from semalign.errors import SemAlignError, join_names
+from semalign.utils.tables import column_width, table_lines
 
-_COLUMNS = ("path", "label", "probability", "unsure")
-_AS_TEXT = {True: "true", False: "false", None: ""}
-
-
-def start_output(
-    style: str, paths: Sequence[Path], labels: Sequence[str]
-) -> Callable[[str, str, float, bool | None], str]:
-    """Print the header, and return what makes a row. A table's widths are known before any row is."""
-    if style == "jsonl":
-        return lambda *row: json.dumps(dict(zip(_COLUMNS, row, strict=True)))
-    if style == "csv":
-        print(format_csv(_COLUMNS, []))
-        return lambda *row: format_csv_row([*row[:-1], _AS_TEXT[row[-1]]])
-    texts = [["path", *map(str, paths)], ["label", *labels], ["probability"], ["unsure"]]
-    widths = [max(len(escape_for_terminal(text)) for text in column) for column in texts]
-
-    def line(*cells: str) -> str:
-        padded = (escape_for_terminal(cell).ljust(width) for cell, width in zip(cells, widths, strict=True))
-        return "  ".join(padded).rstrip()
-
-    print(line(*_COLUMNS), line(*("-" * width for width in widths)), sep="\n")
-    return lambda path, label, probability, unsure: line(path, label, f"{probability:.3f}", _AS_TEXT[unsure])
+_HEADER = ("path", "label", "probability", "unsure")
+_UNSURE_AS_TEXT = {True: "true", False: "false", None: ""}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run `semalign predict`, printing each row as soon as its image has been classified."""
     parser = Parser(__doc__)
     parser.add_argument("run", type=Path, help="a run folder, or an exported .safetensors file")
-    parser.add_argument("images", nargs="+", type=Path, help="files, or folders to search")
-    parser.add_argument("--format", choices=["table", "csv", "jsonl"], default="table")
-    parser.add_argument("--top-k", type=positive, default=1, help="rows for each image, the likeliest class first")
+    parser.add_argument("images", nargs="+", type=Path, help="image files, or folders to search for images")
+    parser.add_argument("--format", choices=["table", "csv", "jsonl"], default="table", help="the output format")
+    parser.add_argument("--top-k", type=positive, default=1, help="how many classes to list per image, likeliest first")
     args = parser.parse_intermixed_args(argv)
-    places = [path.expanduser() for path in args.images]
-    if missing := [path for path in places if not os.path.lexists(path)]:
+    inputs = [path.expanduser() for path in args.images]
+    if missing := [path for path in inputs if not os.path.lexists(path)]:
         raise SemAlignError(f"There is no file or folder {join_names(missing)}. Check the path.")
-    from semalign.inference.predictor import (
-        images_at,
-        load,  # torch is slow to import; --help should not wait
-    )
+    # torch is slow to import, and --help should not wait for it.
+    from semalign.inference.predictor import images_at, load
 
-    # Each folder may have shifted on its own; files that were named one by one count as one set.
-    sets = []
-    for is_folder, group in itertools.groupby(places, Path.is_dir):
+    # Each folder is checked for domain shift on its own. Files that are named one after another count as one set.
+    image_sets = []
+    for is_folder, group in itertools.groupby(inputs, Path.is_dir):
         if is_folder:
-            sets += [(f"The images in {join_names([place])}", images_at(place)) for place in group]
+            image_sets += [(f"The images in {join_names([folder])}", images_at(folder)) for folder in group]
         else:
-            sets.append(("The named images", list(group)))
+            image_sets.append(("The named images", list(group)))
     model = load(args.run)
-    row = start_output(args.format, [path for _, paths in sets for path in paths], model.class_names)
+    style = "text" if args.format == "table" else args.format
     unreadable: list[SemAlignError] = []
-    for name, paths in sets:
-        for prediction in model.stream(iter(paths), unreadable.append, name):
-            for label, probability in list(prediction.probabilities.items())[: args.top_k]:
-                print(row(str(prediction.path), label, round(probability, 6), prediction.unsure), flush=True)
+
+    def rows() -> Iterator[Sequence[object]]:
+        for name, paths in image_sets:
+            for prediction in model.stream(iter(paths), unreadable.append, name):
+                for label, probability in list(prediction.probabilities.items())[: args.top_k]:
+                    yield _cells(style, str(prediction.path), label, round(probability, 6), prediction.unsure)
+
+    # Every path and class name is known in advance, so a text table need not wait for its last row.
+    all_paths = [str(path) for _, paths in image_sets for path in paths]
+    columns = [["path", *all_paths], ["label", *model.class_names], ["probability"], ["unsure"]]
+    widths = [column_width(column) for column in columns] if style == "text" else []
+    for line in table_lines(_HEADER, rows(), style, widths):
+        print(line, flush=True)
     if unreadable:
         raise SemAlignError("\n".join(map(str, unreadable)))
+
+
+def _cells(style: str, path: str, label: str, probability: float, unsure: bool | None) -> Sequence[object]:
+    if style == "jsonl":
+        return path, label, probability, unsure
+    return path, label, f"{probability:.3f}" if style == "text" else probability, _UNSURE_AS_TEXT[unsure]
 
 
 if __name__ == "__main__":

@@ -1,107 +1,134 @@
-"""Users' text, made safe for the place where it is shown.
+"""Writing tables as plain text, Markdown, LaTeX, CSV or JSON Lines.
 
-A table with its title and notes, in each of a report's formats.
+`table_lines` is the writer. `format_table` joins its lines, and `Table` adds a report's title and notes. Cells may hold
+users' class names and paths, so each style escapes what is special in it.
 """
 
 import csv
 import io
+import itertools
+import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-
-from tabulate import tabulate
 
 from semalign.errors import escape_for_terminal
 
-_LATEX = {char: rf"\{char}" for char in "&%$#_{}"} | {char: f"{{{char}}}" for char in "[]*"}
-_LATEX |= {"\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}", "<": "$<$", ">": "$>$", "|": "$|$"}
-_LATEX |= {"±": r"$\pm$", "†": r"\dag{}", "‡": r"\ddag{}", "–": "--"}
+# The values of `Table.emphasis`, which are LaTeX commands.
+BEST = "textbf"
+TIED_WITH_BEST = "underline"
 
-BEST, TIED_WITH_BEST = "textbf", "underline"  # as LaTeX sets them
-_ROWS_ON_A_PAGE = 40  # LaTeX cuts off a taller float
-
-
-def escape_for_markdown(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]|<>&~$#])", r"\\\1", escape_for_terminal(text))
+_MAX_ROWS_PER_PAGE = 40  # LaTeX cuts off a taller float
+_LATEX_ESCAPES = {char: rf"\{char}" for char in "&%$#_{}"} | {char: f"{{{char}}}" for char in "[]*"}
+_LATEX_ESCAPES |= {"\\": r"\textbackslash{}", "^": r"\^{}", "~": r"\~{}", "<": "$<$", ">": "$>$", "|": "$|$"}
+_LATEX_ESCAPES |= {"±": r"$\pm$", "†": r"\dag{}", "‡": r"\ddag{}", "–": "--"}
 
 
-def escape_for_latex(text: str) -> str:
-    return escape_for_terminal(text).translate(str.maketrans(_LATEX))
+def table_lines(
+    header: Sequence[str], rows: Iterable[Sequence[object]], style: str = "text", widths: Sequence[int] = ()
+) -> Iterator[str]:
+    """Yield the lines of a table, without line endings.
+
+    CSV, JSON Lines and text with `widths` are streamed: each row's line is yielded before the next row is read. The
+    other forms read all rows first, to measure the columns.
+
+    Args:
+        header: The names of the columns.
+        rows: The cells of each row.
+        style: "text", "markdown", "latex", "csv" or "jsonl".
+        widths: For "text", the width of each column if it is known in advance. See `column_width`.
+    """
+    if style == "csv":
+        yield from map(_csv_line, itertools.chain([header], rows))
+    elif style == "jsonl":
+        yield from (json.dumps(dict(zip(header, row, strict=True))) for row in rows)
+    elif style == "text" and widths:
+        rule = ["-" * width for width in widths]
+        yield from (_padded_line(row, widths) for row in itertools.chain([header, rule], rows))
+    else:
+        yield from _measured_lines(header, rows, style)
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]], style: str = "text") -> str:
-    escape, layout = {
-        "text": (escape_for_terminal, "simple"),
-        "markdown": (escape_for_markdown, "pipe"),
-        "latex": (escape_for_latex, "latex_raw"),
-    }[style]
-    cells = [[escape(str(cell)) for cell in row] for row in rows]
-    return tabulate(cells, [escape(name) for name in header], layout, disable_numparse=True)
-
-
-def format_csv_row(row: Sequence[object]) -> str:
-    """Text that a spreadsheet would run as a formula gets the apostrophe that marks it as text."""
-
-    def inert(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-    output = io.StringIO()
-    csv.writer(output).writerow(map(inert, row))
-    return output.getvalue().removesuffix("\r\n")
+    """Return a table as one string, without a final newline. `style` is as for `table_lines`."""
+    return "\n".join(table_lines(header, rows, style))
 
 
 def format_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join(map(format_csv_row, [header, *rows]))
+    """Return a table as CSV, without a final newline."""
+    return format_table(header, rows, "csv")
+
+
+def column_width(cells: Iterable[object]) -> int:
+    """Return the width of a text column that holds any of these cells."""
+    return max(len(escape_for_terminal(str(cell))) for cell in cells)
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table of a report, with its title and notes.
+
+    Attributes:
+        title: The caption.
+        header: The names of the columns.
+        rows: The cells of each row.
+        notes: Sentences that are shown under the table.
+        references: How many of the last rows are only for reference. A rule sets them apart.
+        emphasis: `BEST` or `TIED_WITH_BEST`, by (row, column). Only the "booktabs" style shows it.
+        legend: A note that explains the emphasis.
+    """
+
     title: str
     header: list[str]
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
-    references: int = 0  # the last rows, which go below a rule
-    emphasis: Mapping[tuple[int, int], str] = field(default_factory=dict)  # by row and column, for booktabs
-    legend: str = ""  # of that emphasis
+    references: int = 0
+    emphasis: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    legend: str = ""
 
     def render(self, style: str) -> str:
+        """Return the title, the table and the notes in the style "text", "markdown", "latex" or "booktabs"."""
         if style in ("latex", "booktabs"):
-            return "\n\n".join(page._float(style) for page in self._pages())
+            return "\n\n".join(page._latex_float(style) for page in self._pages())
         if style == "markdown":
-            title, *notes = map(escape_for_markdown, [self.title, *self.notes])
-            return "\n\n".join([f"**{title}**", self._ruled(style, "| *For reference* |"), *notes])
+            title, *notes = map(_escape_for_markdown, [self.title, *self.notes])
+            return "\n\n".join([f"**{title}**", self._body(style, rule="| *For reference* |"), *notes])
         title, *notes = map(escape_for_terminal, [self.title, *self.notes])
-        return "\n".join([title, self._ruled(style), *notes])
+        return "\n".join([title, self._body(style), *notes])
+
+    def _body(self, style: str, rule: str = "", closing_lines: int = 0) -> str:
+        """Return the table with `rule`, by default the header's, above its reference rows.
+
+        `closing_lines` is the number of lines that the style writes after the last row.
+        """
+        lines = list(table_lines(self.header, self.rows, style))
+        if 0 < self.references < len(self.rows):
+            lines.insert(-self.references - closing_lines, rule or lines[1])
+        return "\n".join(lines)
 
     def _pages(self) -> list["Table"]:
-        """A ranking stays whole; a list of runs goes on in further tables."""
-        if self.emphasis or self.references or len(self.rows) <= _ROWS_ON_A_PAGE:
+        """Split a long list of runs into tables that each fit on a page. A ranking of methods stays whole."""
+        if self.emphasis or self.references or len(self.rows) <= _MAX_ROWS_PER_PAGE:
             return [self]
-        parts = [self.rows[start : start + _ROWS_ON_A_PAGE] for start in range(0, len(self.rows), _ROWS_ON_A_PAGE)]
+        starts = range(0, len(self.rows), _MAX_ROWS_PER_PAGE)
+        pages = [self.rows[start : start + _MAX_ROWS_PER_PAGE] for start in starts]
         return [
-            replace(self, title=f"{self.title} ({number} of {len(parts)})", rows=rows)
-            for number, rows in enumerate(parts, start=1)
+            replace(self, title=f"{self.title} ({number} of {len(pages)})", rows=rows)
+            for number, rows in enumerate(pages, start=1)
         ]
 
-    def _float(self, style: str) -> str:
-        notes = [*self.notes, *([self.legend] if self.legend and style == "booktabs" else [])]
-        footer = "".join(f"\n\\par {escape_for_latex(note)}" for note in notes)
-        body = self._booktabs() if style == "booktabs" else self._ruled(style, r"\hline", lines_below=2)
+    def _latex_float(self, style: str) -> str:
+        notes = [*self.notes, self.legend] if self.legend and style == "booktabs" else self.notes
+        footer = "".join(f"\n\\par {_escape_for_latex(note)}" for note in notes)
+        body = self._booktabs_body() if style == "booktabs" else self._body(style, rule=r"\hline", closing_lines=2)
         return (
-            f"\\begin{{table}}[!htp]\n\\centering\\small\n\\caption{{{escape_for_latex(self.title)}}}\n{body}\n"
+            f"\\begin{{table}}[!htp]\n\\centering\\small\n\\caption{{{_escape_for_latex(self.title)}}}\n{body}\n"
             f"\\par\\medskip\\raggedright\\footnotesize{footer}\n\\end{{table}}"
         )
 
-    def _ruled(self, style: str, rule: str = "", lines_below: int = 0) -> str:
-        """Without a rule of its own, it takes the header's."""
-        lines = format_table(self.header, self.rows, style).split("\n")
-        if 0 < self.references < len(self.rows):
-            lines.insert(-self.references - lines_below, rule or lines[1])
-        return "\n".join(lines)
-
-    def _booktabs(self) -> str:
+    def _booktabs_body(self) -> str:
         def line(cells: list[str], row: int = -1) -> str:
-            texts = [escape_for_latex(cell) for cell in cells]
+            texts = [_escape_for_latex(cell) for cell in cells]
             for column, text in enumerate(texts):
                 if command := self.emphasis.get((row, column)):
                     texts[column] = rf"\{command}{{{text}}}"
@@ -112,3 +139,39 @@ class Table:
             lines.insert(-self.references, r"\midrule")
         begin = rf"\begin{{tabular}}{{l{'c' * (len(self.header) - 1)}}}"
         return "\n".join([begin, r"\toprule", line(self.header), r"\midrule", *lines, r"\bottomrule", r"\end{tabular}"])
+
+
+def _measured_lines(header: Sequence[str], rows: Iterable[Sequence[object]], style: str) -> list[str]:
+    from tabulate import tabulate  # slow to import, and not needed to load a model or to predict
+
+    escape, layout = {
+        "text": (escape_for_terminal, "simple"),
+        "markdown": (_escape_for_markdown, "pipe"),
+        "latex": (_escape_for_latex, "latex_raw"),
+    }[style]
+    cells = [[escape(str(cell)) for cell in row] for row in rows]
+    return tabulate(cells, [escape(name) for name in header], layout, disable_numparse=True).split("\n")
+
+
+def _padded_line(row: Sequence[object], widths: Sequence[int]) -> str:
+    cells = (escape_for_terminal(str(cell)).ljust(width) for cell, width in zip(row, widths, strict=True))
+    return "  ".join(cells).rstrip()
+
+
+def _csv_line(row: Sequence[object]) -> str:
+    output = io.StringIO()
+    csv.writer(output).writerow(map(_escape_for_spreadsheet, row))
+    return output.getvalue().removesuffix("\r\n")
+
+
+def _escape_for_spreadsheet(cell: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def _escape_for_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]|<>&~$#])", r"\\\1", escape_for_terminal(text))
+
+
+def _escape_for_latex(text: str) -> str:
+    return escape_for_terminal(text).translate(str.maketrans(_LATEX_ESCAPES))
