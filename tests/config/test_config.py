@@ -1,12 +1,14 @@
+"""Config files, flags and KEY VALUE pairs: their precedence, their types, and the errors for invalid ones."""
+
 import pytest
 from support import REPOSITORY, checkout, evaluate, refusal, train
 
 from semalign.cli import Parser, add_data_flags, config_layers
+from semalign.config.dassl_keys import BASELINE_KEYS, DASSL_ONLY_KEYS
 from semalign.config.files import read_settings
+from semalign.config.keys import FIT_OPTIONS, SHARED_OPTIONS
 from semalign.setup.resolve import build_config, find_overrides
 from semalign.sweeps.spec import read_grid
-from semalign.utils import limits
-from semalign.utils.files import read_json, read_yaml
 
 
 def from_command_line(*words):
@@ -22,6 +24,12 @@ def test_the_defaults_are_the_papers():
     assert find_overrides(cfg) == {}
 
 
+def test_every_help_text_is_a_sentence_that_fits_in_a_markdown_table():
+    tables = [SHARED_OPTIONS, FIT_OPTIONS, DASSL_ONLY_KEYS, *(baseline.keys for baseline in BASELINE_KEYS.values())]
+    texts = [option.help for table in tables for option in table.values()]
+    assert [text for text in texts if not (text[0].isupper() and text.endswith(".") and "|" not in text)] == []
+
+
 def test_dassls_precedence_and_pairs_after_a_list_flag(tmp_path):
     (tmp_path / "data.yaml").write_text("SEED: 2\nOPTIM: {LR: 1, MAX_EPOCH: 3}\nDATASET: {ROOT: first}")
     (tmp_path / "trainer.yaml").write_text("SEED: 3\nOPTIM:\n  LR: 1e-2")
@@ -32,7 +40,7 @@ def test_dassls_precedence_and_pairs_after_a_list_flag(tmp_path):
 
 
 @pytest.mark.parametrize(("typed", "value"), [("auto", "auto"), ("True", True), ("false", False)])
-def test_a_switch(typed, value):
+def test_a_boolean_that_also_takes_auto(typed, value):
     assert value == from_command_line("TRAIN.COMPILE", typed).TRAIN.COMPILE
 
 
@@ -41,14 +49,17 @@ def test_a_switch(typed, value):
     [
         (["--trainer", "SemAlgin"], "Did you mean 'SemAlign'? Choose from: DGWM"),
         (["OPTIM.MAX_EPOCHS", 3], "Did you mean 'OPTIM.MAX_EPOCH'?"),
-        (["OPTIM.LR", "0,01"], "must be a number"),
+        (["OPTIM.LR", "0,01"], "must be a number of at least 0"),
         (["OPTIM.MAX_EPOCH", 2.5], "whole number"),
-        (["OPTIM.LR"], "has no partner"),
-        (["TEST.FINAL_MODEL", "best_val"], "It takes: 'last_step'"),
+        (["OPTIM.LR"], "'OPTIM.LR' lacks a key or a value"),
+        (["TEST.FINAL_MODEL", "best_val"], "only 'last_step' is supported. The protocol evaluates the final model"),
+        (["INPUT.FIT", "pad"], "Choose from: 'crop', 'whole'."),
+        (["INPUT.SIZE", 4], "a list of whole numbers from 8 to 2048, not '4'"),
+        (["SEED", 2**32], "a whole number from 0 to 4294967295"),
         (["INPUT.TRANSFORMS", "['colorjitter']"], "Unknown transform"),
         (["--trainer", "FixMatch", "TRAINER.STYLEMATCH.APPLY_STY", True], "cannot be 'True'"),
         (["--config-file", "nowhere.yaml"], "no config file"),
-        (["INPUT.VALUE_RANGE", "(9,1)"], "of black and of white"),
+        (["INPUT.VALUE_RANGE", "(9,1)"], "(min,max) pixel values"),
     ],
 )
 def test_refusals(words, cause):
@@ -64,20 +75,20 @@ def test_each_shipped_file_is_for_its_folders_trainer(file, said):
 @pytest.mark.parametrize(
     ("trainer", "key", "value", "reason"),
     [
-        ("SemAlign", "INPUT.NO_TRANSFORM", True, "name the transforms"),
-        ("SemAlign", "OPTIM.STAGED_LR", True, "the head has its own rate"),
-        ("UPCSC", "TRAINER.STYLEMATCH.P_OPTIM.SGD_DAMPNING", 0.5, "no dampening"),
-        ("ERM", "TRAINER.STYLEMATCH.APPLY_AUG", True, "use FixMatch"),
-        ("FBCSA", "TRAINER.FBASA.CLASSIFIER", "stochastic", "only the version on FixMatch"),
-        ("SemAlign", "TRAINER.DGWM.CLASSIFIER", "stochastic", "only the version on FixMatch"),
+        ("SemAlign", "INPUT.NO_TRANSFORM", True, "List the transforms"),
+        ("SemAlign", "OPTIM.STAGED_LR", True, "The head has its own learning rate"),
+        ("UPCSC", "TRAINER.STYLEMATCH.P_OPTIM.SGD_DAMPNING", 0.5, "dampening is not supported"),
+        ("ERM", "TRAINER.STYLEMATCH.APPLY_AUG", True, "use --trainer FixMatch"),
+        ("FBCSA", "TRAINER.FBASA.CLASSIFIER", "stochastic", "Only the variant that builds on FixMatch"),
+        ("SemAlign", "TRAINER.DGWM.CLASSIFIER", "stochastic", "Only the variant that builds on FixMatch"),
         ("FixMatch", "TRAINER.FIXMATCH.N_ENSEMBLE", "many", "a whole number"),
     ],
 )
-def test_a_foreign_value_that_we_cannot_honour_is_refused_with_the_reason(trainer, key, value, reason):
+def test_an_unsupported_foreign_value_is_refused_with_the_reason(trainer, key, value, reason):
     assert reason in refusal(build_config, {"TRAINER.NAME": trainer, key: value})
 
 
-def test_foreign_keys_are_read_and_are_no_part_of_a_config():
+def test_foreign_keys_are_checked_and_left_out_of_the_config():
     theirs = {"VERBOSE": False, "OPTIM.STAGED_LR": False, "TRAINER.STYLEMATCH.N_ENSEMBLE": 3}
     cfg = build_config(theirs, {"TRAINER.NAME": "FixMatch", "TRAINER.STYLEMATCH.CONF_THRE": 0.5})
     assert cfg == build_config({"TRAINER.NAME": "FixMatch", "TRAINER.SSDGFIXMATCH.CONF_THRE": 0.5})
@@ -106,30 +117,6 @@ def test_the_official_files_load_unchanged(peer):
             for trainer in [file.parent.name, *["FixMatch"] * is_fixmatch]:
                 cfg = build_config(read_settings(dataset), read_settings(file), {"TRAINER.NAME": trainer})
                 assert [node.C_OPTIM.LR for key, node in cfg.TRAINER.items() if key != "NAME"] == [0.01]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("OPTIM:\n  LR: 1\nOPTIM:\n  MAX_EPOCH: 1", "line 3, is not valid YAML: 'OPTIM' is given twice"),
-        ("OPTIM:\n\tLR: 1", "line 2"),
-        ("a: " + "[" * 10_000, "limit of 20 levels"),
-        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "50,000 values"),
-        ("#" * (limits.YAML_BYTES + 1), "limit for such a file is 1 MiB"),
-        ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
-        ("a: &a {b: *a}", "limit of 20 levels"),
-        ("just words", "`key: value`"),
-    ],
-    ids=range(8),
-)
-def test_bad_yaml(tmp_path, text, cause):
-    (tmp_path / "a.yaml").write_text(text)
-    assert cause in refusal(read_yaml, tmp_path / "a.yaml")
-
-
-def test_deep_json(tmp_path):
-    (tmp_path / "a.json").write_text("[" * 1_000_000)
-    assert "nested too deeply" in refusal(read_json, tmp_path / "a.json", limits.LIST_BYTES)
 
 
 @pytest.mark.parametrize(

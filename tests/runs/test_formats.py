@@ -1,4 +1,4 @@
-"""What earlier releases stored must still open. Never rewrite a sample; add a folder for each new format."""
+"""What earlier releases stored must still open. Never rewrite a fixture; add a folder for each new format."""
 
 import json
 import lzma
@@ -42,7 +42,7 @@ def test_a_stored_run_resumes_with_all_its_state(stored, images):
     assert torch.equal(after["method"]["prototypes.embeddings"], before["method"]["prototypes.embeddings"])
 
 
-def test_a_key_that_is_newer_than_a_stored_run_stood_at_its_default(stored, images):
+def test_a_key_that_is_newer_than_a_stored_run_counts_as_its_default(stored, images):
     file, key = stored / RUN / "run.json", "TRAINER.SEMALIGN.K_PER_DOMAIN"
     older = json.loads(file.read_text())
     del older["identity"][key]

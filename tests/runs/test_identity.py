@@ -1,4 +1,4 @@
-"""A result belongs to what made it."""
+"""A run's identity: which changes leave it the same run, which are evaluated again, and which are refused."""
 
 import json
 import os
@@ -126,7 +126,7 @@ def test_a_file_is_read_again_only_when_it_may_have_changed(own_images, monkeypa
     assert [first[name] == second[name] for name in names] == [False, True]
 
 
-def test_a_finished_sweep_is_held_to_its_images(own_images, tmp_path, said):
+def test_a_finished_sweep_is_checked_against_its_images(own_images, tmp_path, said):
     settings = TINY | {"DATASET.NUM_LABELED": 18}
     grid = {"trainers": ["ERM"], "datasets": ["folder"], "targets": ["d"], "settings": settings}
     (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(grid))
@@ -160,7 +160,7 @@ def test_a_finished_sweep_is_held_to_its_images(own_images, tmp_path, said):
     assert "no checkpoint to score again" in refusal(sweep, tmp_path / "moved")
 
 
-def test_a_result_does_not_outlive_its_model(images, tmp_path):
+def test_a_result_without_a_checkpoint_is_computed_again(images, tmp_path):
     first = train(images, tmp_path)
     (tmp_path / "checkpoint.pt").unlink()
     (tmp_path / "result.json").write_text(json.dumps(first | {"accuracy": -1}))
@@ -185,13 +185,15 @@ def _own_classes_forgotten():
 
 @pytest.mark.usefixtures("_own_classes_forgotten")
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_users_class_with_our_name_trains_under_its_own_label_and_counts_as_a_setting(images, tmp_path, engine):
+def test_a_users_class_with_a_built_in_name_trains_under_its_own_label_and_counts_as_a_setting(
+    images, tmp_path, engine
+):
     (tmp_path / "mine.py").write_text(MINE)
-    mine, ours = ({"TRAINER.NAME": name} for name in (f"{tmp_path}/mine.py:FixMatch", "FixMatch"))
+    mine, built_in = ({"TRAINER.NAME": name} for name in (f"{tmp_path}/mine.py:FixMatch", "FixMatch"))
     result = train(images, tmp_path / "mine", mine, engine=engine)
     assert (result["label"], "loss_mine" in result["history"][0]) == ("FixMatch (mine.py)", True)
-    assert train(images, tmp_path / "ours", ours, engine=engine)["label"] == "FixMatch"
-    assert "the method's code was ours" in refusal(train, images, tmp_path / "ours", mine, engine=engine)
+    assert train(images, tmp_path / "built_in", built_in, engine=engine)["label"] == "FixMatch"
+    assert "the method's code was built in" in refusal(train, images, tmp_path / "built_in", mine, engine=engine)
     assert "Add --trainer" in refusal(train, images, tmp_path / "mine", engine=engine)
     (tmp_path / "mine.py").write_text(MINE.replace("1.0", "2.0"))
     assert "the method's code was" in refusal(train, images, tmp_path / "mine", mine, engine=engine)
@@ -258,7 +260,7 @@ def test_a_model_with_zeroed_bytes_is_refused_as_damaged(trained, tmp_path, name
     assert "is damaged" in refusal(semalign.load, folder if name == "checkpoint.pt" else folder / name)
 
 
-def test_cut_cache_indexes_are_rebuilt(images, tmp_path, monkeypatch):
+def test_truncated_cache_indexes_are_rebuilt(images, tmp_path, monkeypatch):
     monkeypatch.setenv("SEMALIGN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(digests, "_SETTLED_NS", 0)
     train(images, tmp_path / "first")

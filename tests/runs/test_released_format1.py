@@ -1,4 +1,4 @@
-"""Run folders of format 1, as the commit that released it writes them, under today's code."""
+"""Run folders of format 1, written by the commit that released it and opened by the current code."""
 
 import json
 import shutil
@@ -45,10 +45,10 @@ RUNS = {
     | {"DATASET.ROOT": "copies", "DATASET.NUM_LABELED": 18, "DATASET.SPLIT_DIR": "splits"},
     "no_target": BASE | {"DATASET.ROOT": "copies", "TRAINER.NAME": "FixMatch"},
     "oblong": BASE | ON_D | {"DATASET.ROOT": "oblong", "OPTIM.MAX_EPOCH": 10},
-    # Each of these is now read otherwise, or refused, in a new run.
+    # A new run would read each of these differently, or refuse it.
     "table": BASE | {"DATASET.ROOT": "copies", "DATASET.TABLE": "labels.csv", "INPUT.PIXEL_MEAN": (120, 120, 120)},
     "parts": BASE | {"DATASET.ROOT": "parts", "DATASET.SKIP_UNREADABLE": True},
-    # These stored keys of the baselines' files, which no run has any more.
+    # The release stored the baselines' foreign keys in these runs. A new run drops them.
     "erm": BASE | ON_D | {"DATASET.ROOT": "copies", "TRAINER.NAME": "ERM", "TRAINER.STYLEMATCH.CONF_THRE": 0.5},
     "dgwm": BASE | ON_D | {"DATASET.ROOT": "copies", "TRAINER.NAME": "DGWM"},
     "fbcsa": BASE | ON_D | {"DATASET.ROOT": "copies", "TRAINER.NAME": "FBCSA"},
@@ -181,7 +181,7 @@ def test_a_folders_model_now_sees_the_whole_image_and_a_benchmarks_keeps_its_cro
     assert semalign.load("finished/pacs").classifier.preprocessing.fit == "crop"
 
 
-def test_it_keeps_its_held_out_images_and_says_which_are_copies(here, said):
+def test_it_keeps_its_held_out_images_and_says_which_are_duplicates(here, said):
     evaluate("finished/no_target")
     printed = said()
     assert f"* accuracy: {result(here / 'finished/no_target')['accuracy']:.1f}%" in printed
@@ -198,7 +198,7 @@ def test_other_images_are_refused(here, written, said):
     assert "missing (a/cat/1.png" in refusal(run, "train", *command("oblong", "finished"), "DATASET.ROOT", other)
 
 
-def test_its_split_file_loads_in_a_new_run_less_the_copies(here):
+def test_its_split_file_loads_in_a_new_run_without_the_duplicates(here):
     run("train", *command("copies", "new"))
     old, new = (json.loads((here / folder / "copies/split.json").read_text()) for folder in ("finished", "new"))
     set_aside = ("b/cat/leak.png", "b/cat/1.png", "c/dog/twin.png")
@@ -224,7 +224,7 @@ def test_its_sweep_is_finished_and_its_results_stand(here, said):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_sweep_misses_a_setting_that_it_was_given_but_no_former_default(here, name):
+def test_a_sweep_refuses_to_omit_a_given_setting_but_not_a_former_default(here, name):
     def check(settings):
         settings = {"TRAINER.NAME": "SemAlign", "OUTPUT_DIR": f"finished/{name}"} | settings
         refuse_omissions(Run(f"finished/{name}"), run_config(settings), settings)
@@ -240,7 +240,7 @@ def test_its_config_still_serves_as_a_config_file(here):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_its_fbcsa_as_a_users_file_trains_as_ours_does(images, tmp_path, engine):
+def test_its_fbcsa_as_a_users_file_trains_like_the_built_in_one(images, tmp_path, engine):
     shown = subprocess.run(
         ["git", "show", f"{RELEASE}:src/semalign/methods/fbcsa.py"], cwd=REPOSITORY, capture_output=True
     )
@@ -248,14 +248,14 @@ def test_its_fbcsa_as_a_users_file_trains_as_ours_does(images, tmp_path, engine)
         pytest.skip(f"this checkout does not have commit {RELEASE}")
     (tmp_path / "fbcsa.py").write_bytes(shown.stdout)
     official = {"TRAINER.FBASA.CONF_THRE": 0.34, "TRAINER.FBASA.CLASSIFIER": "normal"}  # through the node it declares
-    official |= {"DATALOADER.TRAIN_X.SAMPLER": "SeqDomainSampler"}  # which ours asks for by itself
+    official |= {"DATALOADER.TRAIN_X.SAMPLER": "SeqDomainSampler"}  # which the built-in FBC-SA chooses by itself
     users = official | {"TRAINER.NAME": f"{tmp_path}/fbcsa.py:FBCSA"}
     trained = train(images, tmp_path / "users", users, engine=engine)
     train(images, tmp_path / "ours", official | {"TRAINER.NAME": "FBCSA"}, engine=engine)
     assert (trained["label"], trained["departures"]["TRAINER.FBCSA.CONF_THRE"]) == ("FBC-SA (fbcsa.py)", 0.34)
     assert trained["history"][0]["loss_conformity"] > 0
     assert same_weights(tmp_path / "users", tmp_path / "ours", but=UNSTORED)
-    assert "It takes: 'normal'" in refusal(
+    assert "only 'normal' is supported" in refusal(
         train, images, tmp_path / "no", users | {"TRAINER.FBASA.CLASSIFIER": "stochastic"}
     )
 

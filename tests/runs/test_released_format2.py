@@ -1,4 +1,4 @@
-"""Runs, fits and exports of format 2, as the commit that released it writes them, under today's code."""
+"""Runs, fits and exports of format 2, written by the commit that released it and opened by the current code."""
 
 import json
 from pathlib import Path
@@ -38,16 +38,16 @@ RUNS = {
     "plain": BASE | {"DATASET.NUM_LABELED": 8, "DATASET.MORE_LABELS": "[fix.csv]"},
     "pooled": BASE | {"TRAINER.NAME": "FBCSA"},  # which is now given its domains
     "tower": BASE | {"MODEL.BACKBONE.NAME": "clip", "MODEL.BACKBONE.PRETRAINED": True, "INPUT.SIZE": 32},
-    "heir": BASE | {"DATASET.ROOT": "leaky", "MODEL.INIT_WEIGHTS": "finished/plain"},
+    "fine_tuned": BASE | {"DATASET.ROOT": "leaky", "MODEL.INIT_WEIGHTS": "finished/plain"},
     "pacs": BASE | PACS | {"DATASET.NAME": "SSDGPACS"},
     "partial": TABLE | {"DATASET.TABLE": "partial.csv"},
-    # Their results were too good, and are put right.
+    # Data leakage inflated the release's results for these, so they are evaluated again.
     "leaky": BASE | {"DATASET.ROOT": "leaky", "DATASET.WRONG_LABELS": 0.1},
     "patients": TABLE | {"DATASET.TABLE": "patients.csv"},
     "usage": TABLE | {"DATASET.TABLE": "usage.csv"},
     **({"dassls": BASE | PACS | {"DATASET.NAME": "PACS"}} if HAS_DASSL else {}),
 }
-PUT_RIGHT = {"leaky": 17, "heir": 17, "patients": 0, "usage": 2}  # with the number of images that may be scored
+LEAKY = {"leaky": 17, "fine_tuned": 17, "patients": 0, "usage": 2}  # with the number of images that may be scored
 STUDENT = {"MODEL.BACKBONE.PRETRAINED": False, "INPUT.SIZE": 16, "TRAIN.MAX_STEPS": 12}
 FIT = ["plain", "--target-domains", "d", "--backbone", "clip", "--distill", "test_resnet", *pairs(STUDENT)]
 SCRIPT = """
@@ -124,7 +124,7 @@ def result(folder):
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if name != "dassls"])
-def test_a_sweep_misses_no_default_of_the_release(name):
+def test_a_sweep_may_omit_the_defaults_of_the_release(name):
     settings = {"TRAINER.NAME": "SemAlign", "OUTPUT_DIR": f"finished/{name}"} | RUNS[name]
     refuse_omissions(Run(f"finished/{name}"), run_config(settings), settings)
 
@@ -137,7 +137,7 @@ def test_the_same_command_resumes_to_the_releases_weights(name, said):
     ours, theirs = result(f"broken/{name}"), result(f"finished/{name}")
     if name == "pooled":  # a table now shows that it lacked its domains
         assert ours["departures"].pop("DATALOADER.TRAIN_X.SAMPLER") == "RandomSampler"
-    same = ["dataset", "split", "departures", *([] if name in PUT_RIGHT else ["accuracy", "val_accuracy", "scored_on"])]
+    same = ["dataset", "split", "departures", *([] if name in LEAKY else ["accuracy", "val_accuracy", "scored_on"])]
     assert [ours[key] for key in same] == [theirs[key] for key in same]
     assert json.loads(Path("broken", name, "run.json").read_text())["format"] == 3
     run("train", *command(name, "broken"))
@@ -145,20 +145,20 @@ def test_the_same_command_resumes_to_the_releases_weights(name, said):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_finished_run_keeps_its_result_unless_it_was_scored_on_what_it_learnt_from(name, said):
+def test_a_finished_run_keeps_its_result_unless_it_was_scored_on_training_images(name, said):
     before = Path("finished", name, "result.json").read_bytes()
     run("report", f"finished/{name}")
     assert f"{json.loads(before)['accuracy']:.1f}" in said()
     run("train", *command(name, "finished"))
-    if name in PUT_RIGHT:
+    if name in LEAKY:
         after = result(f"finished/{name}")
-        assert after["scored_on"]["images"] == PUT_RIGHT[name] and "that the model trained on" in after["evaluated_on"]
+        assert after["scored_on"]["images"] == LEAKY[name] and "that the model trained on" in after["evaluated_on"]
     else:
         assert "already complete" in said() and Path("finished", name, "result.json").read_bytes() == before
 
 
 @pytest.mark.parametrize("name", ["plain", "tower", "fit", "corrected"])
-def test_its_models_give_the_same_answers_and_opening_them_changes_no_file(name, tmp_path):
+def test_its_models_give_the_same_predictions_and_opening_them_changes_no_file(name, tmp_path):
     before, answers = snapshot(Path("finished")), json.loads(Path("answers.json").read_text())[name]
     for model in (f"finished/{name}", f"finished/{name}/model.safetensors"):
         predictions = semalign.load(model).predict("plain/d")

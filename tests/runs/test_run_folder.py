@@ -1,9 +1,11 @@
-"""A result follows from its inputs, and no command loses the user's work."""
+"""Run folders: stored labels, refits, locks and interrupted writes. No command may lose the user's work."""
 
 import errno
 import itertools
 import json
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -44,7 +46,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def corrected(root, tmp_path):
-    """A fit that was then given the right labels of those four, in fix.csv."""
+    """A fit that was then given the correct labels of those four, in fix.csv."""
     assert quick_fit(root, tmp_path / "run", *ON_D)["accuracy"] == 80
     fix = write_table(tmp_path / "fix.csv", [(f"d/dog/cat{number}.png", "cat") for number in range(4)])
     assert quick_fit(root, tmp_path / "run", "--labels", fix)["accuracy"] == 100
@@ -67,7 +69,7 @@ def test_a_run_keeps_its_labels_by_the_images_content(root, corrected, change):
     assert scores(corrected, root)["accuracy"] == quick_fit(root, corrected)["accuracy"] == 100
 
 
-def test_they_survive_a_move_of_the_run_and_of_the_images_with_their_table(root, tmp_path):
+def test_stored_labels_survive_a_move_of_the_run_and_of_the_images_with_their_table(root, tmp_path):
     files = sorted(path.relative_to(root) for path in root.rglob("*.png"))
     write_table(root / "all.csv", [(path, path.parent.name, path.parts[0]) for path in files], "path,label,domain")
     write_table(root / "fix.csv", [(f"d/dog/cat{number}.png", "cat") for number in range(3)])
@@ -79,7 +81,7 @@ def test_they_survive_a_move_of_the_run_and_of_the_images_with_their_table(root,
     assert quick_fit(root, folder)["accuracy"] == 100
 
 
-def test_the_newer_word_wins(root, tmp_path):
+def test_the_most_recently_given_label_wins(root, tmp_path):
     def accuracy(label, *flags):
         files = sorted(path.relative_to(root) for path in root.rglob("*.png"))
         rows = [(path, label if path.name == "cat0.png" else path.parent.name, path.parts[0]) for path in files]
@@ -105,7 +107,7 @@ def test_a_trained_run_keeps_its_labels_too(root, tmp_path):
     assert scores(tmp_path / "run", root)["per_class_total"] == {"cat": 7, "dog": 13}
 
 
-def cut_short(root):
+def delete_most_dogs(root):
     for path in sorted(root.glob("[ab]/dog/*.png"))[2:]:
         path.unlink()
 
@@ -119,7 +121,7 @@ def cut_short(root):
         (None, ["DATASET.TARGET_DOMAINS", "[]"], "TARGET_DOMAINS was ['d'], now []"),
         (None, ["--distill", "no_such_network"], "Unknown backbone"),
         (lambda root: shutil.rmtree(root / "b"), [], "the source b too"),
-        (cut_short, [], "20 labels of class dog, where this one would have 2"),
+        (delete_most_dogs, [], "20 labels of class dog, where this one would have 2"),
     ],
 )
 def test_a_refit_that_is_another_experiment_or_has_lost_its_data_is_refused(root, corrected, change, flags, cause):
@@ -140,7 +142,7 @@ def test_the_log_names_a_target_that_stays_out_and_the_way_to_use_it_works(root,
     assert (result["sources"], result["left_out"]["d"]["accuracy"]) == (["a", "b", "d"], 100)
 
 
-def test_what_was_made_of_an_earlier_fit_is_moved_aside_and_not_reported(root, tmp_path, said):
+def test_output_derived_from_an_earlier_fit_is_moved_aside_and_not_reported(root, tmp_path, said):
     folder, student = tmp_path / "run", ["--distill", "test_resnet", "TRAIN.MAX_STEPS", 1]
 
     def fit(*flags):
@@ -164,7 +166,7 @@ def test_what_was_made_of_an_earlier_fit_is_moved_aside_and_not_reported(root, t
     assert "Distill" not in said()
 
 
-def test_an_export_of_an_unfinished_run_does_not_pass_for_the_finished_one(root, tmp_path):
+def test_an_export_of_an_unfinished_run_is_moved_aside_when_the_run_finishes(root, tmp_path):
     with signal_in_step(1), pytest.raises(KeyboardInterrupt):
         train(root, tmp_path / "run", base=SHORT)
     run("export", tmp_path / "run")
@@ -199,13 +201,19 @@ def test_a_second_fit_is_refused_while_the_first_still_computes(root, tmp_path):
 
     refusals = []
 
-    def learn_after_a_second_fit(*arguments, learn=fit.fit_ensemble):
+    def fit_after_a_second_fit(*arguments, fit_ensemble=fit.fit_ensemble):
         refusals.append(refusal(quick_fit, root, tmp_path / "run"))
-        return learn(*arguments)
+        return fit_ensemble(*arguments)
 
-    with mock.patch.object(fit, "fit_ensemble", learn_after_a_second_fit):
+    with mock.patch.object(fit, "fit_ensemble", fit_after_a_second_fit):
         assert quick_fit(root, tmp_path / "run", *ON_D)["accuracy"] == 80
     assert "Another process is writing" in refusals[0]
+
+
+def test_opening_a_run_imports_nothing_that_only_training_or_reporting_needs():
+    script = "import sys, semalign.runs.run, semalign.utils.tables; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"tabulate", "python_calamine", "scipy", "sklearn", "bs4", "semalign.data.folder"} & set(imported)
 
 
 def test_a_second_sweep_is_refused(root, tmp_path):

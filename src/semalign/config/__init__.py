@@ -1,1 +1,1 @@
-"""Settings: the keys, their types, the layers that merge them, and the translation of other programs' keys."""
+"""The config system: the keys and their types, config files, merging, and the keys of Dassl and the baselines."""

@@ -1,4 +1,7 @@
-"""Between nested settings and flat ones, whose keys are dotted."""
+"""Reading flat settings from YAML config files, and from the `KEY VALUE` pairs of a command line.
+
+The values stay as the text that was typed. `Option.parse` converts them when the settings are merged.
+"""
 
 from functools import cache
 from importlib import resources
@@ -9,69 +12,62 @@ from semalign.errors import SemAlignError
 from semalign.utils.files import read_yaml
 
 
-def _shipped(name: str) -> Path:
-    return Path(str(resources.files("semalign.configs"))) / name.removeprefix("configs/")
-
-
-def find_config(name: str | Path) -> Path:
-    """The file itself, or the shipped one of that name, so that `configs/...` works outside a checkout."""
-    path = Path(name).expanduser()
-    for candidate in (path, _shipped(path.as_posix())):
-        if candidate.is_file():
-            return candidate
-    raise SemAlignError(f"There is no config file {name}, here or among those shipped. Check the path.")
-
-
 def read_settings(name: str | Path) -> Settings:
-    """The settings that a config file chooses: all that it holds, less the defaults that a shipped file restates."""
+    """Return the settings that a config file chooses: all that it holds, except its `restated_defaults`.
+
+    Args:
+        name: A path, or the name of a shipped file, such as "configs/datasets/folder.yaml".
+
+    Raises:
+        SemAlignError: If there is no such file, or it is not valid YAML.
+    """
     settings = _read_flat(find_config(name))
-    restated = _restated_in(settings)
+    restated = _restated_keys(settings)
     return {key: value for key, value in settings.items() if key not in restated}
 
 
 def read_dataset_settings(name: str | Path) -> Settings:
-    """As `read_settings`, for a command that has its own network: a fit, or the scoring of a stored model.
+    """Read a dataset's config file for a command that brings its own network, such as `fit` or `evaluate`.
 
-    A shipped dataset's file also names the paper's network and views. Whoever takes that file chooses only its data.
+    A shipped dataset file also names the paper's network and augmentations, so only its DATASET keys are returned. Any
+    other file is read as by `read_settings`.
     """
     settings = read_settings(name)
-    if _read_flat(find_config(name)) in _shipped_files("datasets/*.yaml"):
+    if _read_flat(find_config(name)) in _shipped_settings("datasets/*.yaml"):
         return {key: value for key, value in settings.items() if key.startswith("DATASET.")}
     return settings
 
 
 def restated_defaults(name: str | Path) -> set[str]:
-    """The keys of this file that only spell out our defaults, for a Dassl program, which starts from its own."""
-    return _restated_in(_read_flat(find_config(name)))
+    """Return the keys of a config file that only repeat this package's defaults, and so are not the user's choices.
+
+    The shipped folder.yaml and paper.yaml repeat them for Dassl programs, which start from other defaults. In any other
+    file, including an edited copy of those two, every value is a choice.
+    """
+    return _restated_keys(_read_flat(find_config(name)))
 
 
-def _restated_in(settings: Settings) -> set[str]:
-    """Only folder.yaml and paper.yaml restate defaults. In an edited copy of either, every value is a choice."""
-    is_preset = settings in _shipped_files("datasets/folder.yaml") + _shipped_files("trainers/paper.yaml")
-    return settings.keys() - {"DATASET.NAME"} if is_preset else set()
-
-
-@cache
-def _shipped_files(pattern: str) -> list[Settings]:
-    return [_read_flat(file) for file in _shipped("").glob(pattern)]
-
-
-def _read_flat(file: Path) -> Settings:
-    return flatten(read_yaml(file, only_text=True))
+def find_config(name: str | Path) -> Path:
+    """Return the config file at this path, or else the shipped one of this name, so `configs/...` works anywhere."""
+    path = Path(name).expanduser()
+    for candidate in (path, _shipped_path(path.as_posix())):
+        if candidate.is_file():
+            return candidate
+    raise SemAlignError(f"There is no config file {name}, and none of that name ships with SemAlign. Check the path.")
 
 
 def parse_key_value_pairs(words: list[str]) -> Settings:
-    """The `KEY VALUE` pairs that end a command line."""
-    words = _with_lists_joined(words)
-    if stray := [key for key in words[::2] if key.startswith("-")]:
-        raise SemAlignError(f"Unknown flag {stray[0]}. See --help; flags go before the KEY VALUE pairs.")
+    """Return the settings in the `KEY VALUE` pairs that end a command line."""
+    words = _rejoin_lists(words)
+    if flags := [key for key in words[::2] if key.startswith("-")]:
+        raise SemAlignError(f"Unknown flag {flags[0]}. See --help; flags go before the KEY VALUE pairs.")
     if len(words) % 2:
-        raise SemAlignError(f"Settings come in KEY VALUE pairs, but '{words[-1]}' has no partner.")
+        raise SemAlignError(f"Settings come in KEY VALUE pairs, but '{words[-1]}' lacks a key or a value.")
     return dict(zip(words[::2], words[1::2], strict=True))
 
 
-def _with_lists_joined(words: list[str]) -> list[str]:
-    """The shell cuts an unquoted `[a, b]` in two."""
+def _rejoin_lists(words: list[str]) -> list[str]:
+    """Put an unquoted list such as `[a, b]` together again, after the shell has split it at the spaces."""
     joined: list[str] = []
     for word in words:
         if joined and joined[-1].startswith(("[", "(")) and joined[-1].endswith(","):
@@ -79,3 +75,22 @@ def _with_lists_joined(words: list[str]) -> list[str]:
         else:
             joined.append(word)
     return joined
+
+
+def _restated_keys(settings: Settings) -> set[str]:
+    is_preset = settings in _shipped_settings("datasets/folder.yaml") + _shipped_settings("trainers/paper.yaml")
+    return settings.keys() - {"DATASET.NAME"} if is_preset else set()
+
+
+def _shipped_path(name: str) -> Path:
+    return Path(str(resources.files("semalign.configs"))) / name.removeprefix("configs/")
+
+
+@cache
+def _shipped_settings(pattern: str) -> list[Settings]:
+    """Return the settings of each shipped config file that matches a glob pattern."""
+    return [_read_flat(file) for file in _shipped_path("").glob(pattern)]
+
+
+def _read_flat(file: Path) -> Settings:
+    return flatten(read_yaml(file, only_text=True))

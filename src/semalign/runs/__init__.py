@@ -1,1 +1,1 @@
-"""What a run leaves in its folder, and what makes two runs the same. Nothing here imports torch."""
+"""Run folders: the files that a run stores, and the checks that two runs are the same. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Writing down what a run is: its settings, its images and the labels that it was given."""
+"""Writing the files that describe a run: its identity, settings, split, images and extra labels."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,19 +10,24 @@ from semalign.data.dataset import LABELS_FILE, Dataset
 from semalign.data.request import DataRequest
 from semalign.data.splits import write_split
 from semalign.runs.identity import SOURCES, TRAINING_IMAGES, RunRecord, absolute_settings, identity_of
-from semalign.runs.manifest import Manifest, training_digest
+from semalign.runs.manifest import IMAGE_LISTS, Manifest, training_digest
 from semalign.runs.run import CONFIG, MANIFEST, RECORD, SIGNATURES, SPLIT, Run
 from semalign.runs.seen_images import write_signatures
 from semalign.utils.files import FORMATS, write_json, write_text
 
 
 def record_run(run: Run, staging: Path, cfg: Config, dataset: Dataset, continued: Run | None = None) -> None:
-    """Write the run's files into `staging`, from `Run.replacing`. `continued` is the run that it resumes."""
+    """Write run.json, config.yaml, split.json, images.json and, where needed, labels.json and signatures.npz.
+
+    Args:
+        run: The run that is being written.
+        staging: The folder to write into, from `run.replacing()`.
+        cfg: The run's fully resolved config.
+        dataset: The dataset that it trains on.
+        continued: The stored run that it resumes, if any.
+    """
     digest = training_digest(dataset.split, dataset.digests)
-    earlier = continued or (run if run.is_started else None)
-    kept = [key for key in earlier.record.chosen if cfg.origin(key) is Origin.STORED] if earlier else []
-    given = [key for key, option in cfg.options.items() if cfg.is_given(key) and option.is_stored]
-    chosen = [key for key in cfg.options if key in {*kept, *given} and (key != SOURCES or cfg[key])]  # none are all
+    chosen = _chosen_keys(cfg, earlier=continued or (run if run.is_started else None))
     identity = identity_of(cfg) | {SOURCES: dataset.sources, TRAINING_IMAGES: digest}
     record = replace(continued.record, identity=identity, chosen=chosen) if continued else RunRecord(identity, chosen)
     write_record(staging, record)
@@ -31,19 +36,31 @@ def record_run(run: Run, staging: Path, cfg: Config, dataset: Dataset, continued
     if dataset.extra_labels.tables:
         dataset.extra_labels.write(staging / LABELS_FILE, run.path, dataset.image_dir)
 
-    manifest = Manifest.of(dataset)
-    if continued and continued.format > 1:  # It keeps the names, and the held-out images, that it began with.
+    manifest = Manifest.from_dataset(dataset)
+    if continued and continued.format > 1:  # A resumed run keeps the paths and the held-out images that it began with.
         stored = continued.manifest()
-        lists = {use: getattr(stored, use) for use in ("labeled", "unlabeled", "held_out", "copies", "skipped")}
+        lists = {name: getattr(stored, name) for name in IMAGE_LISTS}
         manifest = replace(manifest, **lists, digests=stored.digests, groups={**stored.groups, **manifest.groups})
     manifest.write(staging / MANIFEST)
-    has_them = run.is_started and run.file(SIGNATURES).exists() and run.record.identity[TRAINING_IMAGES] == digest
-    if not (dataset.is_benchmark or has_them):  # a sweep on a benchmark would store the same ones hundreds of times
+
+    has_signatures = run.is_started and run.file(SIGNATURES).exists() and run.record.identity[TRAINING_IMAGES] == digest
+    if not (dataset.is_benchmark or has_signatures):  # A sweep on a benchmark would store hundreds of equal files.
         write_signatures(staging / SIGNATURES, dataset, DataRequest.from_config(cfg))
 
 
 def write_record(folder: Path, record: RunRecord) -> None:
+    """Write run.json into the folder, in the current format."""
     write_json(folder / RECORD, {"format": FORMATS["run folder"]} | asdict(record))
+
+
+def _chosen_keys(cfg: Config, earlier: Run | None) -> list[str]:
+    """Return the stored keys that the user set, in this command or in an earlier one whose value still applies."""
+    chosen = {key for key, option in cfg.options.items() if cfg.is_given(key) and option.is_stored}
+    if earlier:
+        chosen |= {key for key in earlier.record.chosen if cfg.origin(key) is Origin.STORED}
+    if not cfg[SOURCES]:  # An empty list means all domains, which is the default.
+        chosen.discard(SOURCES)
+    return [key for key in cfg.options if key in chosen]
 
 
 def _write_settings(file: Path, cfg: Config, dataset: Dataset, run: Run) -> None:

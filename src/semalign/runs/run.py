@@ -1,6 +1,6 @@
-"""A run folder, of `train` or of `fit`: the one place that opens, locks and replaces it.
+"""`Run`, through which every run folder of `train` or `fit` is read, locked and replaced.
 
-docs/formats.md describes its files.
+docs/formats.md describes the folder's files.
 """
 
 import itertools
@@ -29,67 +29,87 @@ from semalign.utils import limits
 from semalign.utils.files import FORMATS, check_format, folder_lock, read_json, read_yaml
 from semalign.utils.log import logger
 
-RECORD, CONFIG, SPLIT, MANIFEST, RESULT = "run.json", "config.yaml", "split.json", "images.json", "result.json"
-CHECKPOINT, SIGNATURES = "checkpoint.pt", "signatures.npz"
-# What other commands make of a run's model, and keep in its folder.
-EXPORTS, FIGURES, STUDENT = ("model.safetensors", "model.onnx"), ("figures",), ("distilled", "probabilities.npz")
+RECORD = "run.json"
+CONFIG = "config.yaml"
+SPLIT = "split.json"
+MANIFEST = "images.json"
+RESULT = "result.json"
+CHECKPOINT = "checkpoint.pt"
+SIGNATURES = "signatures.npz"
+
+# The files and folders that other commands derive from a run's model, and keep in its folder.
+EXPORTS = ("model.safetensors", "model.onnx")
+FIGURES = ("figures",)
+STUDENT = ("distilled", "probabilities.npz")
 
 _OUTDATED = "outdated"
-_NEXT = ".next"  # the whole of a replacement, whose files have not all been moved into place yet
+_PENDING = ".next"  # a folder with a complete replacement, whose files have not all been moved into place yet
 
 
 class Run:
-    """What it reads, it reads once, and in today's format whatever the folder's. A write makes it read again.
+    """A run folder, which need not exist yet.
 
-    `given` has the command's layers of settings. With a new DATASET.ROOT there, the run's files among the images
-    move along.
+    Each file is read on first use, converted if it is in an older format, and cached until the run is written.
+
+    Args:
+        path: The run folder.
+        given: The current command's layers of settings. If they give a new DATASET.ROOT, stored paths under the old
+            root are looked for under the new one.
+
+    Attributes:
+        path: The run folder.
+        log: The path of its log file.
     """
 
     def __init__(self, path: str | Path, given: Sequence[Mapping[str, Any]] = ()) -> None:
-        self.path, self._given = Path(path).expanduser(), given
+        self.path = Path(path).expanduser()
         self.log = self.path / "log.txt"
+        self._given = given
 
     @classmethod
     def first_of(cls, *paths: str, given: Sequence[Mapping[str, Any]] = ()) -> "Run | None":
-        """The first of these folders in which a run has been begun."""
+        """Return the run in the first of these folders that holds one, or None. Empty paths are skipped."""
         return next((run for path in paths if path and (run := cls(path, given)).is_started), None)
 
     @classmethod
     def finished_below(cls, folder: Path) -> Iterator["Run"]:
-        """The runs with a result, anywhere below the folder. Outdated ones and unfinished writes are passed over."""
+        """Yield every run with a result in or below a folder. Hidden folders and a run's outdated/ are skipped."""
         for current, folders, files in os.walk(folder):
             is_a_run = RESULT in files or RECORD in files
-            if RESULT in files or (_NEXT in folders and Path(current, _NEXT, RESULT).exists()):
+            if RESULT in files or (_PENDING in folders and Path(current, _PENDING, RESULT).exists()):
                 yield cls(current)
             folders[:] = [name for name in folders if name[0] != "." and not (is_a_run and name == _OUTDATED)]
 
     def file(self, name: str) -> Path:
-        """The run's file of that name. After a kill in the middle of a replacement, the new one may still lie aside."""
-        aside = self.path / _NEXT / name
-        return aside if aside.exists() else self.path / name
+        """Return the path to read one of the run's files from, which is in .next/ if a replacement was interrupted."""
+        pending = self.path / _PENDING / name
+        return pending if pending.exists() else self.path / name
 
     def checkpoint(self, epoch: int | None = None) -> Path:
-        """The latest, or the one that was kept of that epoch."""
+        """Return the path of the latest checkpoint, or of the one that TRAIN.CHECKPOINT_FREQ kept for `epoch`."""
         return self.file(CHECKPOINT if epoch is None else f"checkpoint-{epoch}.pt")
 
     @property
     def is_started(self) -> bool:
+        """Whether the folder holds a run, finished or not."""
         return self.file(RECORD).exists() and self.file(CONFIG).exists()
 
     @property
     def is_fit(self) -> bool:
+        """Whether the run was made by `semalign fit` rather than by `semalign train`."""
         return self.settings["TRAINER.NAME"] == FIT
 
     @property
     def format(self) -> int:
-        """The format that the folder's files are in."""
+        """The version of the format that the folder's files are in."""
         return self._stored_record["format"]
 
     @cached_property
     def record(self) -> RunRecord:
+        """The content of run.json: the run's identity, and the keys that the user chose."""
         content = self._stored_record
         if self.format < FORMATS["run folder"]:
-            return migration.record(content, self.settings, self._given, self.path)
+            return migration.convert_record(content, self.settings, self._given, self.path)
         try:
             return RunRecord(**{key: value for key, value in content.items() if key != "format"})
         except TypeError:
@@ -97,62 +117,74 @@ class Run:
 
     @cached_property
     def settings(self) -> Settings:
-        """Those of its config.yaml. A key that is newer than the run stands at its default."""
-        is_old, settings = self.format < FORMATS["run folder"], dict(self._stored_settings)
+        """The flat settings in config.yaml. A shared key that is newer than the run has its default."""
+        is_old = self.format < FORMATS["run folder"]
+        settings = dict(self._stored_settings)
         if is_old:
-            settings = migration.settings(settings, self._stored_record, self.path)
+            settings = migration.convert_settings(settings, self._stored_record, self.path)
         settings = {key: option.default for key, option in SHARED_OPTIONS.items()} | settings
         if root := last_given(self._given, "DATASET.ROOT"):
-            settings = {key: self._moved(value, root) for key, value in settings.items()} | {"DATASET.ROOT": root}
+            settings = {key: self._relocate(value, root) for key, value in settings.items()} | {"DATASET.ROOT": root}
         if settings["DATASET.MORE_LABELS"] and not is_old:
             settings["DATASET.MORE_LABELS"] = (str(self.file(LABELS_FILE).absolute()),)
         return settings
 
     def settings_for(self, options: Mapping[str, Option] | None) -> Settings:
-        """The stored values that fill in for a command that has these keys. With None, it only scores the run."""
+        """Return the stored settings that the current command inherits. If it names another dataset, no DATASET key is.
+
+        Args:
+            options: The keys that the command reads, or None if it only evaluates the run.
+        """
         stored = dict(self.settings)
         if options is not None:
             stored = {key: value for key, value in stored.items() if key in options and options[key].is_stored}
             if SOURCES not in self.record.chosen:
-                del stored[SOURCES]  # they stay "all but the target", so that a new domain shows
+                del stored[SOURCES]  # The sources stay "all but the target", so that a new domain is noticed.
         name = last_given([stored, *self._given], "DATASET.NAME")
         if stored["DATASET.NAME"] in (name, DASSL_BENCHMARK_NAMES.get(name)):
             return stored
-        return {key: value for key, value in stored.items() if not key.startswith("DATASET.")}  # of another dataset
+        return {key: value for key, value in stored.items() if not key.startswith("DATASET.")}
 
     @property
     def stored_root(self) -> Path:
-        """Where its images were when it was last written."""
+        """The run's DATASET.ROOT when it was last written, whatever root the current command gives."""
         return Path(self._stored_settings["DATASET.ROOT"])
 
     def image_dir(self, root: Path) -> Path:
-        """The folder that the paths of its images start from, under that root."""
+        """Return the folder that the run's image paths are relative to, if its DATASET.ROOT is `root`."""
         benchmark = BENCHMARKS.get(self.settings["DATASET.NAME"])
         return root / benchmark.folder / benchmark.image_folder if benchmark else root
 
-    def manifest(self, today: Dataset | None = None) -> Manifest:
-        """The run's source images. Any run but a fit may be of the format that needs `today`'s images to tell."""
+    def manifest(self, dataset: Dataset | None = None) -> Manifest:
+        """Return the run's source images, and what each was used for.
+
+        Args:
+            dataset: The dataset as it has just been read, which a run of format 1 needs because it has no images.json.
+                It may be omitted for a fit, since no fit has that format.
+        """
         if self.format > 1:
             return self._manifest
-        assert today is not None
+        assert dataset is not None
         root = Path(self.settings["DATASET.ROOT"]).expanduser().absolute()
-        is_below = today.image_dir.is_relative_to(root) and self.settings["DATASET.NAME"] not in BENCHMARKS
-        then = self.stored_root / today.image_dir.relative_to(root) if is_below else self.image_dir(self.stored_root)
-        skips = self.settings["DATASET.SKIP_UNREADABLE"]
-        return migration.manifest_of_format_1(self.file(SPLIT), self.record, then, today, skips)
+        if dataset.image_dir.is_relative_to(root) and self.settings["DATASET.NAME"] not in BENCHMARKS:
+            old_image_dir = self.stored_root / dataset.image_dir.relative_to(root)
+        else:
+            old_image_dir = self.image_dir(self.stored_root)
+        skips_unreadable = self.settings["DATASET.SKIP_UNREADABLE"]
+        return migration.manifest_of_format_1(self.file(SPLIT), self.record, old_image_dir, dataset, skips_unreadable)
 
     def extra_labels(self) -> ExtraLabels:
-        """The labels that it has had from DATASET.MORE_LABELS, by their images' content."""
+        """Return the labels that the run was given in DATASET.MORE_LABELS. They identify their images by content."""
         if not self.settings["DATASET.MORE_LABELS"]:
             return ExtraLabels()
         if self.format < FORMATS["run folder"]:
             request = DataRequest.from_config(Config(self.settings, SHARED_OPTIONS))
-            return migration.labels_by_content(request, self.stored_root)
+            return migration.read_extra_labels(request, self.stored_root)
         return ExtraLabels.read(self.file(LABELS_FILE), self.stored_root)
 
     @cached_property
     def result_json(self) -> dict[str, Any] | None:
-        """The content of result.json, as it was written; None if the run has not finished."""
+        """The content of result.json exactly as it was written, or None if the run has not finished."""
         if not (file := self.file(RESULT)).exists():
             return None
         content = read_json(file, limits.RESULT_BYTES)
@@ -161,94 +193,108 @@ class Run:
 
     @cached_property
     def result(self) -> Result | None:
+        """The run's result, converted if an older release wrote it, or None if the run has not finished."""
         if (content := self.result_json) is None:
             return None
         root = self._stored_settings["DATASET.ROOT"] if "folder" not in content and self.is_started else ""
         try:
-            return Result.from_json(migration.result(content, root))
+            return Result.from_json(migration.convert_result(content, root))
         except (KeyError, TypeError) as error:
             raise SemAlignError(
-                f"{self.file(RESULT)} is damaged ({error!r}). Delete it, and run its command again."
+                f"{self.file(RESULT)} is damaged ({error!r}). Delete it, and run the command that wrote it again."
             ) from None
 
     @property
     def scored_on(self) -> dict[str, Any] | None:
-        """What the result was scored on. For a result that does not say, the record does once that is confirmed."""
+        """The count and digest of the images that the result was evaluated on, or None if they are unknown.
+
+        An older result does not store them. run.json does, once a new evaluation has confirmed that result.
+        """
         return (self.result.scored_on or self.record.scored_on) if self.result else None
 
-    def refusal(self, what: str) -> SemAlignError:
-        return SemAlignError(f"{self.path} holds a run with {what}.\nChoose another --output-dir.")
+    def refusal(self, difference: str) -> SemAlignError:
+        """Return the error for a command that is not this run. `difference` completes "... holds a run with"."""
+        return SemAlignError(f"{self.path} holds a run with {difference}.\nChoose another --output-dir.")
 
     def refuse_foreign_files(self) -> None:
-        """Refuse a folder that holds no run, but files that one would overwrite."""
-        for name in () if self.file(RECORD).exists() else (CONFIG, SPLIT, MANIFEST, RESULT, CHECKPOINT, LABELS_FILE):
+        """Raise `SemAlignError` if the folder holds no run, but has files that a new run would overwrite."""
+        if self.file(RECORD).exists():
+            return
+        for name in (CONFIG, SPLIT, MANIFEST, RESULT, CHECKPOINT, LABELS_FILE):
             if self.file(name).exists():
                 raise SemAlignError(
-                    f"{self.file(name)} is not from a SemAlign run, and would be lost. Choose another --output-dir."
+                    f"{self.file(name)} is not from a SemAlign run, and would be overwritten. "
+                    "Choose another --output-dir."
                 )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Every write takes place in here. It first completes a replacement that a kill has interrupted."""
+        """Hold the folder's lock, as every write must. This first completes any replacement that was interrupted."""
         with folder_lock(self.path):
             self._move_into_place()
             yield
 
     @contextmanager
     def replacing(self) -> Iterator[Path]:
-        """Gives an empty folder. The files that are written there take the place of the run's, all of them or none."""
-        staging = self.path / f"{_NEXT}.partial"
-        shutil.rmtree(staging, ignore_errors=True)  # left by a kill
+        """Yield an empty staging folder, whose files replace the run's after the block: all of them, or none."""
+        staging = self.path / f"{_PENDING}.partial"
+        shutil.rmtree(staging, ignore_errors=True)  # A killed process may have left one.
         staging.mkdir()
         try:
             yield staging
-            staging.rename(self.path / _NEXT)  # From this moment on, `file` finds the new run.
+            staging.rename(self.path / _PENDING)  # From this moment on, `file` finds the new files.
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         self._move_into_place()
 
     def set_aside(self, names: Iterable[str], made_after: Path | None = None) -> None:
-        """Move what was made from an earlier model into a folder under outdated/, lest it pass for current."""
+        """Move files that were derived from an earlier model to `outdated/<n>/`, so that nobody takes them for current.
+
+        Args:
+            names: Files or folders in the run folder. Any that is missing, or that a setting names, is skipped.
+            made_after: Move only what is newer than this file. Anything older is the user's own.
+        """
         inputs = set(map(str, self.settings.values()))
         paths = [path for name in names if (path := self.path / name).exists() and str(path.absolute()) not in inputs]
-        if made_after:  # what was in the folder before that file is the user's own
+        if made_after:
             paths = [path for path in paths if path.stat().st_mtime_ns > made_after.stat().st_mtime_ns]
         if not paths:
             return
-        numbered = (self.path / _OUTDATED / str(number) for number in itertools.count(1))
-        folder = next(each for each in numbered if not each.exists())
+        candidates = (self.path / _OUTDATED / str(number) for number in itertools.count(1))
+        folder = next(candidate for candidate in candidates if not candidate.exists())
         folder.mkdir(parents=True)
         for path in paths:
             path.rename(folder / path.name)
-        logger.warning(
-            f"These are out of date, and have been moved to {folder}: {join_names(each.name for each in paths)}."
-        )
+        logger.warning(f"Moved out-of-date output to {folder}: {join_names(path.name for path in paths)}.")
         self._forget()
 
     def _move_into_place(self) -> None:
-        if (aside := self.path / _NEXT).exists():
-            for file in sorted(aside.iterdir(), key=lambda file: file.name == RESULT):  # the result comes last
+        """Move a pending replacement's files into the run folder. The result goes last, as it marks a finished run."""
+        if (pending := self.path / _PENDING).exists():
+            for file in sorted(pending.iterdir(), key=lambda file: file.name == RESULT):
                 file.replace(self.path / file.name)
-            aside.rmdir()
+            pending.rmdir()
         self._forget()
 
     def _forget(self) -> None:
+        """Clear every cached property, so that the files are read again."""
         for name, member in vars(Run).items():
             if isinstance(member, cached_property):
                 vars(self).pop(name, None)
 
-    def _moved(self, value: Any, root: str) -> Any:
+    def _relocate(self, value: Any, root: str) -> Any:
+        """Point a path under the stored root, or each in a tuple, to the new root, if it exists there."""
         if isinstance(value, tuple):
-            return tuple(self._moved(each, root) for each in value)
-        if isinstance(value, str) and value.startswith(before := f"{self.stored_root}{os.sep}"):
-            moved = Path(root).expanduser().absolute() / value.removeprefix(before)
+            return tuple(self._relocate(item, root) for item in value)
+        if isinstance(value, str) and value.startswith(old_prefix := f"{self.stored_root}{os.sep}"):
+            moved = Path(root).expanduser().absolute() / value.removeprefix(old_prefix)
             return str(moved) if moved.exists() else value
         return value
 
     @cached_property
     def _stored_record(self) -> dict[str, Any]:
         if not self.is_started:
-            raise SemAlignError(f"{self.path} is not a run folder. Name the --output-dir of a run.")
+            raise SemAlignError(f"{self.path} is not a run folder. Give the --output-dir of an earlier train or fit.")
         content = read_json(self.file(RECORD), limits.RESULT_BYTES)
         check_format("run folder", content.get("format"), self.file(RECORD))
         return content

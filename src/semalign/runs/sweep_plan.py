@@ -1,4 +1,4 @@
-"""sweep.json: the datasets, label budgets, targets, seeds and runs that a sweep has set out to run."""
+"""sweep.json, the list of runs that a sweep plans. A report reads it to name the results that are missing."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +12,8 @@ PLAN_FILE = "sweep.json"
 
 
 class Planned(NamedTuple):
+    """One combination of dataset, number of labels, target domains and seed that a sweep runs its methods on."""
+
     dataset: str
     num_labeled: int
     targets: tuple[str, ...]
@@ -19,21 +21,31 @@ class Planned(NamedTuple):
 
 
 class PlannedRun(NamedTuple):
+    """One run of a sweep."""
+
     targets: tuple[str, ...]
     seed: int
-    point: str  # its values of the varied keys
+    point: str  # its values of the keys that the sweep varies, such as "LR=0.01"
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The content of sweep.json. `a | b` merges two plans.
+
+    Attributes:
+        places: The planned combinations of dataset, number of labels, target domains and seed.
+        runs: The planned runs, by their folder relative to the sweep's.
+    """
+
     places: set[Planned] = field(default_factory=set)
-    runs: dict[str, PlannedRun] = field(default_factory=dict)  # by their folder, below the sweep's
+    runs: dict[str, PlannedRun] = field(default_factory=dict)
 
     def __or__(self, other: "Plan") -> "Plan":
         return Plan(self.places | other.places, self.runs | other.runs)
 
 
 def read_plan(folder: Path) -> Plan:
+    """Read the plan in a sweep's folder. A folder without a sweep.json gives an empty plan."""
     path = folder / PLAN_FILE
     if not path.exists():
         return Plan()
@@ -48,5 +60,6 @@ def read_plan(folder: Path) -> Plan:
 
 
 def write_plan(folder: Path, plan: Plan) -> None:
+    """Write sweep.json into a sweep's folder."""
     content = {"format": FORMATS["sweep"], "planned": sorted(plan.places), "runs": plan.runs}
     write_json(folder / PLAN_FILE, content, indent=None)

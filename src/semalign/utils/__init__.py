@@ -1,1 +1,1 @@
-"""Helpers that every other folder may use: files, logging, tables, devices and random seeds."""
+"""Helpers that every other sub-package may use: files, logging, tables, devices and random seeds."""
