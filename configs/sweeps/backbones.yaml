@@ -1,4 +1,4 @@
-# The runs that a transformer's default rates were chosen by, on the sources' held-out images.
+# The runs that chose the default learning rates of transformer backbones, by validation accuracy on the source domains.
 trainers:
   - {trainer: ERM, label: "DINOv2, SGD 0.003", settings: {OPTIM.NAME: sgd}}
   - {trainer: ERM, label: "DINOv2, frozen", settings: {MODEL.BACKBONE.TRAINED_BLOCKS: 0}}

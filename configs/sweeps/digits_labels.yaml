@@ -1,4 +1,4 @@
-# The protocol of digits.yaml with fewer labels, for `report --plot`.
+# The protocol of digits.yaml with 1, 3 and 10 labels per class. Plot the results with `semalign report --plot`.
 trainers: [FixMatch, SemAlign]
 datasets: [folder_paper]
 labels_per_class: [1, 3, 10]

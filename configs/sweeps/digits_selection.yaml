@@ -1,4 +1,4 @@
-# The protocol of digits.yaml at two learning rates, for `report --select val`.
+# The protocol of digits.yaml at two learning rates, for model selection with `semalign report --select val`.
 trainers: [FixMatch, FullMatch, FreeMatch, UPLM]
 references: [every_label, probe]
 datasets: [folder_paper]

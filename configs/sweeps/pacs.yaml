@@ -1,4 +1,4 @@
-# The paper's own setting on PACS, where it reports 77.1 for FixMatch and 81.8 for SemAlign.
+# The paper's protocol on PACS, where it reports 77.1% for FixMatch and 81.8% for SemAlign.
 trainers:
   - FixMatch
   - SemAlign

@@ -1,4 +1,5 @@
-# The paper's Table 2 on PACS, at its image size but for 200 steps, about a ninth of its schedule. SC is the stochastic head.
+# A short version of the paper's ablation (Table 2) on PACS: the same image size, but 200 steps, which is about a
+# ninth of its schedule. SC is the stochastic classifier.
 trainers:
   - FixMatch
   - {trainer: FixMatch, label: FixMatch + SC, config: configs/trainers/FixMatch/stochastic.yaml}

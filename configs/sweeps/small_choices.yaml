@@ -1,4 +1,4 @@
-# The other readings of the paper, one at a time, under small.yaml's protocol. Report the two together.
+# Alternative readings of the paper, one at a time, under the protocol of small.yaml. Report the two sweeps together.
 trainers:
   - {trainer: SemAlign, label: "SemAlign, T 0.01", settings: {TRAINER.SEMALIGN.TEMPERATURE: 0.01}}
   - {trainer: SemAlign, label: "SemAlign, T 1", settings: {TRAINER.SEMALIGN.TEMPERATURE: 1}}

@@ -1,4 +1,4 @@
-# The paper's Table 2. SC is the stochastic head, and Aug the three extra augmentations.
+# The paper's ablation (Table 2). SC is the stochastic classifier, and Aug stands for the three extra augmentations.
 trainers:
   - FixMatch
   - {trainer: FixMatch, label: FixMatch + SC, config: configs/trainers/FixMatch/stochastic.yaml}

@@ -1,4 +1,4 @@
-# The paper's Table 3: the time of an epoch. Run it on an idle machine, and report it with --time.
+# The paper's Table 3: the time per epoch. Run it on an idle machine, then use `semalign report --time`.
 trainers: [FixMatch, StyleMatch, SemAlign]
 datasets: [pacs]
 labels_per_class: [10]

@@ -1,6 +1,7 @@
-# The paper's protocol, for any of our trainers. `semalign train` starts from it;
-# pass it as --config-file to another Dassl program, which starts from Dassl's defaults.
-# Unedited, it only restates defaults. In an edited copy, every value is your choice.
+# The paper's training protocol, for any trainer of this package. `semalign train` uses these values by default.
+# Pass this file as --config-file to any other Dassl program, which would otherwise use Dassl's defaults.
+# With its values unchanged, the file counts as defaults, which may still adapt to the data or the backbone.
+# Once you change any value in a copy, all of that copy's values count as your choices.
 DATALOADER:
   TRAIN_X:
     SAMPLER: SeqDomainSampler

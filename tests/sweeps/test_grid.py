@@ -1,4 +1,4 @@
-"""What a sweep can vary: points, labels, sources and hardships; and its references and progress."""
+"""What a sweep can vary (hyperparameters, labels, sources, imbalance, label noise), its references and its progress."""
 
 import json
 from collections import Counter
@@ -35,7 +35,7 @@ random:
 """
 
 
-def test_random_points_fill_their_ranges_are_every_methods_and_only_grow(runs_of):
+def test_random_points_cover_their_ranges_and_depend_on_neither_the_method_nor_their_number(runs_of):
     def points(count, trainer):
         keys = ("OPTIM.LR", "OPTIM.MOMENTUM", "OPTIM.NAME", "INPUT.RANDAUGMENT_N")
         runs = [each for each in runs_of(RANDOM.format(count)) if each.settings["TRAINER.NAME"] == trainer]
@@ -43,8 +43,8 @@ def test_random_points_fill_their_ranges_are_every_methods_and_only_grow(runs_of
 
     many = points(300, "FixMatch")
     assert many == points(300, "UPLM") and many[:5] == points(5, "UPLM")
-    rates, momenta, names, counts = zip(*many, strict=True)
-    assert [sum(low <= rate < 10 * low for rate in rates) for low in (1e-4, 1e-3, 1e-2)] == pytest.approx(
+    learning_rates, momenta, names, counts = zip(*many, strict=True)
+    assert [sum(low <= lr < 10 * low for lr in learning_rates) for low in (1e-4, 1e-3, 1e-2)] == pytest.approx(
         [100] * 3, abs=25
     )
     assert 0.5 <= min(momenta) < 0.52 < 0.88 < max(momenta) <= 0.9
@@ -58,17 +58,17 @@ def test_random_points_fill_their_ranges_are_every_methods_and_only_grow(runs_of
         ("random: {points: 2, OPTIM.LR: {log_uniform: [0, 1]}}", "above 0"),
         ("random: {points: 2, OPTIM.LR: {loguniform: [1, 2]}}", "one of uniform, log_uniform"),
         ("random: {points: 2, OPTIM.LR: [1]}\ngrid: {OPTIM.LR: [1]}", "both"),
-        ("sources: [4]", "there are 3"),
+        ("sources: [4]", "has only 3"),
         ("sources: [photo, sketch]", "[[photo]"),
         ("sources: [[foto]]", "Did you mean 'photo'"),
         ("references: [oracle]", "every_label, probe"),
     ],
 )
-def test_a_slip_is_named(runs_of, text, cause):
+def test_an_invalid_entry_is_explained(runs_of, text, cause):
     assert cause in refusal(runs_of, f"trainers: [ERM]\ndatasets: [pacs]\n{text}")
 
 
-def test_a_methods_own_key_multiplies_its_runs_alone(runs_of):
+def test_varying_a_methods_own_key_adds_runs_only_for_that_method(runs_of):
     runs = runs_of(
         "trainers: [ERM, UPLM]\ndatasets: [pacs]\ntargets: [photo]\ngrid: {TRAINER.UPLM.CERTAINTY: [0.2, 0.5]}"
     )
@@ -87,7 +87,7 @@ def test_any_folder_is_a_benchmark_with_labels_and_sources_to_vary(runs_of, imag
     ]
 
 
-def test_a_long_tail_and_wrong_labels_change_the_sources_alone_and_grow_by_steps(tmp_path):
+def test_imbalance_and_label_noise_change_only_the_training_data_and_are_nested(tmp_path):
     root = make_folder(tmp_path, "abd", each=40)
 
     def read(**changes):
@@ -107,14 +107,14 @@ def test_a_long_tail_and_wrong_labels_change_the_sources_alone_and_grow_by_steps
     assert (noisy.split.digest, noisy.split.unlabeled) == (plain.split.digest, plain.split.unlabeled)
 
 
-def test_a_run_with_wrong_labels_learns_them_and_is_found_again(images, tmp_path, said):
+def test_a_run_trains_on_its_noisy_labels_and_is_recognised_as_complete(images, tmp_path, said):
     changes = {"TRAINER.NAME": "ERM", "DATASET.WRONG_LABELS": 1, "OPTIM.MAX_EPOCH": 10}
     assert train(images, tmp_path, changes)["accuracy"] < 10
     train(images, tmp_path, changes)
     assert "already complete" in said()
 
 
-def test_every_label_has_the_splits_digest_and_length_but_draws_from_all(images):
+def test_every_label_keeps_the_split_and_schedule_but_samples_all_images(images):
     def built(is_on):
         cfg = config(images, {"TRAINER.NAME": "ERM", "DATALOADER.TRAIN_X.EVERY_LABEL": is_on})
         return Trainer(cfg, read_dataset(cfg), "builtin")
@@ -124,7 +124,7 @@ def test_every_label_has_the_splits_digest_and_length_but_draws_from_all(images)
     assert [sum(map(len, each.loop.batches.labeled.domains)) for each in (few, every)] == [18, 54]
 
 
-def test_a_sweep_with_references_and_a_failed_point_is_selected_from(images, tmp_path, said):
+def test_model_selection_on_a_sweep_with_references_and_a_failed_run(images, tmp_path, said):
     sweep = {
         "trainers": ["FullMatch"],
         "references": ["probe"],
@@ -140,8 +140,8 @@ def test_a_sweep_with_references_and_a_failed_point_is_selected_from(images, tmp
     assert "0 of 3 done, 2 running, 0 failed" in said()
     run("report", tmp_path, "--select", "val")
     text = " ".join(said().split())
-    assert "no selection: folder_paper/nlab18/FullMatch,LR=1e+30/d/seed1." in text
-    assert "by 9 held-out labels" in text and "FullMatch d 1 C_OPTIM.LR 0.01 1" in text and "--- Frozen probe" in text
+    assert "could not be selected: folder_paper/nlab18/FullMatch,LR=1e+30/d/seed1." in text
+    assert "on 9 held-out labels" in text and "FullMatch d 1 C_OPTIM.LR 0.01 1" in text and "--- Frozen probe" in text
 
 
 def test_the_time_left_comes_from_the_logs_and_then_from_finished_runs(tmp_path, monkeypatch):

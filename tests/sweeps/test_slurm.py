@@ -13,7 +13,7 @@ RESOURCES = {"--gpus-per-node=1", "--cpus-per-task=4", "--mem=16G"}
 
 @pytest.fixture
 def script_for(images, tmp_path, monkeypatch):
-    """Submits a sweep to an sbatch that keeps the script and then rejects it. Returns the script's lines."""
+    """A function that submits a sweep to a fake sbatch, which rejects it, and returns the lines of the script."""
     tools = tmp_path / "bin"
     tools.mkdir()
     for name in ("srun", "sbatch"):
@@ -27,7 +27,7 @@ def script_for(images, tmp_path, monkeypatch):
 
     def submit(*words):
         message = refusal(run, "sweep", tmp_path / "sweep.yaml", *flags, "--slurm", *words, *pairs(TINY))
-        assert "Slurm did not take the sweep: sbatch: error: no" in message
+        assert "Slurm did not accept the sweep: sbatch: error: no" in message
         return [line.removeprefix("#SBATCH ") for line in (tmp_path / "script").read_text().splitlines()]
 
     return submit
@@ -86,14 +86,14 @@ def test_submitits_own_parameters_get_their_types(script_for):
     ("time", "minutes"),
     [(240, 240), ("90:30", 91), ("12:00:00", 720), ("1-12", 2160), ("2-00:30", 2910), (0, 0), ("UNLIMITED", 0)],
 )
-def test_slurms_forms_of_time_are_minutes(time, minutes):
+def test_slurm_time_limits_are_converted_to_minutes(time, minutes):
     assert job_parameters([f"time={time}"])["time"] == minutes
 
 
 @pytest.mark.parametrize(
     ("word", "cause"),
     [
-        ("time=12h", "is no time"),
+        ("time=12h", "is not a valid time limit"),
         ("use_srun=no", "needs True or False"),
         ("nodes=1-2", "needs a whole number"),
         ("array=0-3", "array_parallelism"),
@@ -101,5 +101,5 @@ def test_slurms_forms_of_time_are_minutes(time, minutes):
         ("cuda/12.1", "takes NAME=VALUE"),
     ],
 )
-def test_what_cannot_work_is_refused(word, cause):
+def test_an_invalid_parameter_is_refused(word, cause):
     assert cause in refusal(job_parameters, [word])

@@ -1,3 +1,5 @@
+"""Running a sweep: dry runs, validation, resuming, and the local and Slurm launchers."""
+
 import json
 import signal
 import subprocess
@@ -26,8 +28,8 @@ from support import (
 from semalign.data.benchmarks import BENCHMARKS
 from semalign.reports import paper
 from semalign.setup.resolve import build_config
-from semalign.sweeps.local import device_slots
-from semalign.sweeps.slurm import _Requeued
+from semalign.sweeps.local import device_slots, usable_gpus
+from semalign.sweeps.slurm import _ResumableJob
 from semalign.sweeps.spec import read_grid
 from semalign.sweeps.sweep import Sweep
 
@@ -88,7 +90,7 @@ def test_flags_narrow_the_grid_and_pairs_reach_every_run(said):
     ],
     ids=range(9),
 )
-def test_a_slip_is_refused_before_any_run(tmp_path, text, words, cause):
+def test_a_typo_is_refused_before_any_run(tmp_path, text, words, cause):
     (tmp_path / "sweep.yaml").write_text(f"trainers: [ERM]\ndatasets: [pacs]\n{text}")
     assert cause in refusal(run, "sweep", tmp_path / "sweep.yaml", "--output-dir", tmp_path / "out", *words)
     assert not (tmp_path / "out").exists()
@@ -137,22 +139,22 @@ def test_a_sweep_is_interrupted_resumes_carries_on_past_a_failure_and_skips_what
         ("ERM", {"OPTIM.LR": 0.003, "TRAIN.PRECISION": "fp32", "TRAIN.PRINT_FREQ": 3}, ""),
     ],
 )
-def test_a_setting_that_is_deleted_from_the_sweep_is_a_changed_one(images, tmp_path, said, trainer, setting, cause):
+def test_deleting_a_setting_from_the_sweep_counts_as_changing_it(images, tmp_path, said, trainer, setting, cause):
     def sweep_of(settings):
         grid = {"trainers": [trainer], "datasets": ["folder"], "targets": ["d"], "settings": settings}
         (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(grid))
         return [tmp_path / "sweep.yaml", "--root", images, "--output-dir", tmp_path / "out"]
 
-    usual = QUICK_FIT if trainer == "fit" else OWN | {"TRAIN.MAX_STEPS": 1}
-    arguments = sweep_of(usual | setting)
+    base = QUICK_FIT if trainer == "fit" else OWN | {"TRAIN.MAX_STEPS": 1}
+    arguments = sweep_of(base | setting)
     sweep = Sweep(read_grid(arguments[0]).runs({"DATASET.ROOT": images}), tmp_path / "out", "builtin")
     run("train", *sweep.arguments(sweep.runs[0]))
     said()
     assert dry_run(said, *arguments)[0].startswith("finished")
     if cause:
-        assert f"other settings: {cause}" in refusal(run, "sweep", *sweep_of(usual))
+        assert f"other settings: {cause}" in refusal(run, "sweep", *sweep_of(base))
     else:
-        assert dry_run(said, *sweep_of(usual))[0].startswith("finished")
+        assert dry_run(said, *sweep_of(base))[0].startswith("finished")
 
 
 def test_the_runs_of_a_killed_sweep_save_and_end(images, tmp_path):
@@ -179,6 +181,13 @@ def test_each_visible_gpu_gets_its_runs(monkeypatch):
     assert [list(slot) for slot in device_slots([torch.device("mps", 0)], 1)] == [["OMP_NUM_THREADS"]]
 
 
+def test_the_subprocess_that_checks_the_gpus_runs(monkeypatch):
+    gpus = [torch.device("cuda", 0)]
+    monkeypatch.setattr("semalign.sweeps.local.available_gpus", lambda: gpus)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the subprocess then has no GPU to find fault with
+    assert usable_gpus() == gpus
+
+
 def test_a_dry_run_gives_the_size_of_the_cache(said, tmp_path, monkeypatch):
     monkeypatch.setenv("SEMALIGN_CACHE", str(tmp_path / "cache"))
     run("sweep", "configs/sweeps/table1.yaml", "--dry-run", "--trainers", "FixMatch", "--seeds", 1)
@@ -188,7 +197,7 @@ def test_a_dry_run_gives_the_size_of_the_cache(said, tmp_path, monkeypatch):
     assert "GB" not in said()
 
 
-def test_the_size_that_is_foretold_is_that_of_the_cache(miniatures, tmp_path, monkeypatch):
+def test_the_predicted_cache_size_is_exact(miniatures, tmp_path, monkeypatch):
     monkeypatch.setenv("SEMALIGN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setitem(BENCHMARKS, "SSDGPACS", replace(BENCHMARKS["SSDGPACS"], domain_sizes=(21,) * 4))
     grid = read_grid("configs/sweeps/pacs.yaml").narrowed(trainers=["FixMatch"], targets=["photo", "sketch"])
@@ -214,7 +223,7 @@ class QueuedJob:
 
 def test_a_slurm_sweep_waits_for_its_jobs_and_names_those_that_fail(miniatures, tmp_path, monkeypatch, said):
     monkeypatch.setattr("semalign.sweeps.slurm._POLL_SECONDS", 0)
-    monkeypatch.setattr("semalign.sweeps.progress._BETWEEN_LINES", -1)
+    monkeypatch.setattr("semalign.sweeps.progress._LOG_SECONDS", -1)
     broken = {"trainer": "ERM", "label": "Diverges", "settings": {"OPTIM.LR": 1e30}}
     (tmp_path / "sweep.yaml").write_text(json.dumps({"trainers": ["ERM", broken], "datasets": ["pacs"]}))
     flags = ["--launcher", "slurm", "--engine", "builtin", "--targets", "photo", "--root", miniatures]
@@ -236,7 +245,7 @@ def test_the_shipped_sweeps_of_a_folder_take_each_domain_in_turn(said, tmp_path,
 
 def test_a_preempted_slurm_job_is_queued_again_with_the_same_arguments():
     received = []
-    again = _Requeued(received.append).checkpoint(["--output-dir", "run"])
+    again = _ResumableJob(received.append).checkpoint(["--output-dir", "run"])
     again.result()
     assert received == [["--output-dir", "run"]]
 
@@ -246,4 +255,4 @@ def test_a_job_that_slurm_requeues_before_submitit_can_leaves_no_failure():
         raise subprocess.CalledProcessError(-signal.SIGTERM, ["scontrol", "requeue", "1_0"])
 
     with pytest.raises(SystemExit):  # submitit stores any Exception as the job's result
-        _Requeued(preempted)([])
+        _ResumableJob(preempted)([])

@@ -1,4 +1,4 @@
-# SemAlign without its prototypes and their three losses. It needs no text encoder.
+# SemAlign without the class prototypes and the three losses that use them. It needs no text encoder.
 TRAINER:
   SEMALIGN:
     APPLY_SA: False

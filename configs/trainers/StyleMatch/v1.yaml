@@ -1,4 +1,4 @@
-# The whole of StyleMatch, as --trainer StyleMatch alone runs it.
+# The full StyleMatch, which is also what `--trainer StyleMatch` runs without a config file.
 TRAINER:
   STYLEMATCH:
     CLASSIFIER: stochastic

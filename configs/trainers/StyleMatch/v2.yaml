@@ -1,4 +1,4 @@
-# The style view without the strong view.
+# StyleMatch with the style-transferred view, but without the strongly augmented view.
 TRAINER:
   STYLEMATCH:
     CLASSIFIER: stochastic

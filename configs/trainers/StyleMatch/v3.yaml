@@ -1,4 +1,4 @@
-# No style view, so AdaIN's weights are not needed.
+# StyleMatch without the style-transferred view, so it does not need the AdaIN weights.
 TRAINER:
   STYLEMATCH:
     CLASSIFIER: stochastic

@@ -1,4 +1,4 @@
-# No style view and an affine head: FixMatch.
+# StyleMatch without the style-transferred view and with a plain linear classifier, which amounts to FixMatch.
 TRAINER:
   STYLEMATCH:
     CLASSIFIER: normal

@@ -1,4 +1,4 @@
-# UPCSC on StyleMatch; --trainer UPCSC alone builds on FixMatch.
+# UPCSC on top of StyleMatch. Without this file, `--trainer UPCSC` builds on FixMatch.
 TRAINER:
   UPCSC:
     CLASSIFIER: stochastic
