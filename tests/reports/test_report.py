@@ -1,3 +1,5 @@
+"""`semalign report`: its statistics, model selection, notes and formats, and the runs that it refuses to compare."""
+
 import csv
 import json
 import random
@@ -48,7 +50,7 @@ def report(tmp_path, said):
     return printed
 
 
-def test_mean_deviation_gap_and_paired_interval(write, report):
+def test_mean_std_gap_to_the_paper_and_paired_t_confidence_interval(write, report):
     text = report("--per-target", "--per-seed", "--time")
     low, high = stats.ttest_rel([80, 81, 85], [70, 72, 77]).confidence_interval()
     for expected in [
@@ -74,8 +76,8 @@ def test_any_row_can_be_the_baseline(write, report):
     assert "FixMatch -6.5 (-17.0 to +4.0)\nSemAlign +3.0 (-7.0 to +13.0)" in text
     *_, row = csv.DictReader(report("--baseline", "FixMatch + SC†", "--format", "csv").splitlines())
     _, high = stats.ttest_rel([80, 81], [78, 77]).confidence_interval()
-    figures = [float(row[name]) for name in ("difference", "margin", "least", "greatest", "paired_seeds")]
-    assert figures == pytest.approx([3, high - 3, -7, 13, 2], abs=1e-3)
+    numbers = [float(row[name]) for name in ("difference", "margin", "least", "greatest", "paired_seeds")]
+    assert numbers == pytest.approx([3, high - 3, -7, 13, 2], abs=1e-3)
     assert "'FixMatch', 'FixMatch + SC', 'SemAlign'" in refusal(report, "--baseline", "SC")
 
 
@@ -95,7 +97,7 @@ def test_a_text_encoder_is_stated_only_for_the_rows_that_read_it(write, report):
     assert "No text 50.0" in text and "† Text: TEXT_ENCODER text.npy." in text and text.count("TEXT_ENCODER") == 1
 
 
-def test_missing_runs_are_counted_and_do_not_tilt_the_mean(write, report, tmp_path):
+def test_missing_runs_are_counted_and_do_not_bias_the_mean(write, report, tmp_path):
     write("SemAlign", 4, 10, TARGETS[:3])
     assert "SemAlign 82.0 ± 2.2 (3/4)" in report()
     assert "SemAlign, seed 4 (art_painting, cartoon, photo)" in report()
@@ -123,8 +125,8 @@ def test_the_average_over_datasets(write, report):
         ({"precision": "bf16"}, "TRAIN.PRECISION is"),
         ({"departures": {"INPUT.SIZE": [128, 128]}}, "INPUT.SIZE is"),
         ({"split": {"sha256": "other", "unlabeled": 1, "origin": "found"}}, "split is"),
-        ({"scored_images_sha256": "other"}, "what was scored is"),
-        ({"scored_images_sha256": None, "scored_on": {"images": 18, "sha256": "other"}}, "what was scored is"),
+        ({"scored_images_sha256": "other"}, "the evaluation set is"),
+        ({"scored_images_sha256": None, "scored_on": {"images": 18, "sha256": "other"}}, "the evaluation set is"),
         ({"seed": 9, "scored_images_sha256": None, "scored_on": {"images": 5, "sha256": "x"}}, "but 5 images"),
         ({"seed": 9, "classes": list("stuvwxyz")}, "the list of classes is"),
         ({"format": 2}, "from a newer SemAlign"),
@@ -136,9 +138,16 @@ def test_runs_that_cannot_be_compared_are_refused(write, report, changes, cause)
     assert cause in refusal(report)
 
 
-def test_the_same_run_twice_is_refused(write, report):
+@pytest.mark.parametrize("flags", [[], ["--select", "oracle"]])
+def test_the_same_run_twice_is_refused(write, report, flags):
     write("FixMatch", 1, 70)
-    assert "are the same run of FixMatch" in refusal(report)
+    assert "are the same run of FixMatch" in refusal(report, *flags)
+
+
+def test_an_empty_report_is_refused_with_its_cause(write, report, tmp_path):
+    assert "matches --targets and --seeds" in refusal(report, "--seeds", 9)
+    (tmp_path / "empty").mkdir()
+    assert "no finished run" in refusal(run, "report", tmp_path / "empty")
 
 
 def test_a_column_for_each_precision(write, report):
@@ -146,7 +155,7 @@ def test_a_column_for_each_precision(write, report):
     assert "FixMatch 50.0 73.0 ± 2.9" in report("--by", "TRAIN.PRECISION")
 
 
-def test_departures_and_generated_splits_are_marked(write, report, trained):
+def test_overrides_and_generated_splits_are_marked(write, report, trained):
     split = json.loads((trained / "result.json").read_text())["split"]
     write("SemAlign", 1, 60, departures={"TRAINER.SEMALIGN.TEMPERATURE": 1.0}, split=split)
     text = report("--targets", "photo")
@@ -157,7 +166,7 @@ def test_departures_and_generated_splits_are_marked(write, report, trained):
 NAME = r"=1+1 <b> a_b% |\&{[~$#^"
 
 
-def test_names_stay_text(write, report):
+def test_row_names_are_escaped_in_every_format(write, report):
     write(NAME, 1, 60)
     rows = list(csv.DictReader(report("--format", "csv").splitlines()))
     assert [(row["method"], row["mean"], row["difference"]) for row in rows][1:] == [
@@ -191,7 +200,7 @@ def test_runs_with_other_sources_have_a_column_of_their_own(write, report):
     assert "SemAlign 31.0 51.0 82.0 ± 2.2" in text
 
 
-def test_a_score_on_held_out_images_is_titled_so_and_not_held_to_the_paper(write, report):
+def test_a_held_out_accuracy_has_its_own_title_and_is_not_compared_with_the_paper(write, report):
     write("DGWM", 1, 50, measure="held_out", departures={"TEST.SPLIT": "val"})
     (table,) = [table for table in report().split("\n\n") if "DGWM" in table]
     assert table.startswith("Held-out source accuracy (%)")
@@ -202,11 +211,11 @@ def test_two_versions_of_a_users_method_are_two_rows_and_a_collapse_is_named(wri
     write("Mine", 2, 60, method_files={"code": "bbbbbb"})
     text = report()
     assert "Mine, code aaaaaa 50.0 (1/3)\nMine, code bbbbbb 60.0 (1/3)" in text
-    assert "predicting one class only: Mine, code aaaaaa, seed 1" in text
+    assert "predict only one class: Mine, code aaaaaa, seed 1" in text
 
 
 def sweep_on(root, folder, seeds):
-    """As a sweep with all labels leaves it. Returns the accuracies."""
+    """Fill a folder as a sweep on all labels would, and return the accuracies."""
     folder.mkdir(parents=True)
     write_plan(folder, Plan({Planned("SSDGFolder", -1, (target,), seed) for target in "ab" for seed in seeds}))
     changes = {"TRAINER.NAME": "ERM", "TRAIN.MAX_STEPS": 1, "TRAIN.EPOCH_STEPS": "auto"}
@@ -228,7 +237,7 @@ def test_each_folder_is_one_column_named_for_it_with_its_own_seeds(tmp_path, sai
     assert "Targets: b." in said()
 
 
-def test_two_folders_of_one_name_are_apart(tmp_path, said):
+def test_two_folders_with_the_same_name_get_separate_columns(tmp_path, said):
     for seed in (1, 2):
         sweep_on(make_folder(tmp_path / str(seed) / "images", "abc", seed=seed), tmp_path / f"runs/{seed}", [seed])
     said()
@@ -236,19 +245,19 @@ def test_two_folders_of_one_name_are_apart(tmp_path, said):
     assert len({row["column"] for row in csv.DictReader(said().splitlines())}) == 2
 
 
-def write_point(write, rate, seed, accuracy, held_out, label="Mine"):
-    """One point of a grid on photo, whose accuracy is as given."""
+def write_point(write, lr, seed, accuracy, held_out, label="Mine"):
+    """Write the result of one grid point with the target photo and the given accuracy."""
     by_source = dict(zip(TARGETS[:2] + TARGETS[3:], held_out, strict=True))
     pooled = 100 - sum(held_out) / 3  # a rule that read this would choose otherwise
     changes = {"val_accuracy_by_source": by_source, "val_accuracy": pooled, "val_labels": 800 + seed}
-    write(label, seed, accuracy + 9, ["photo"], departures={"OPTIM.LR": rate, "TRAIN.MAX_STEPS": rate}, **changes)
+    write(label, seed, accuracy + 9, ["photo"], departures={"OPTIM.LR": lr, "TRAIN.MAX_STEPS": lr}, **changes)
 
 
-def test_selection_is_on_the_sources_or_says_that_it_is_an_oracle(write, report, tmp_path):
+def test_model_selection_by_training_domain_validation_and_by_oracle(write, report, tmp_path):
     for point in [(1, 4, 50, [90, 60, 60]), (2, 4, 70, [69, 69, 69]), (1, 5, 80, [10, 10, 10]), (2, 5, 60, [20, 5, 9])]:
         write_point(write, *point)
     text = report("--select", "val", "--seeds", 4, 5)
-    assert "selected on the sources" in text and "Mine 55.0 ± 5.0" in text and "by 804 to 805 held-out labels" in text
+    assert "selected on the sources" in text and "Mine 55.0 ± 5.0" in text and "on 804 to 805 held-out labels" in text
     assert "Mine photo 4 OPTIM.LR 1, TRAIN.MAX_STEPS 1 2 70.0\nMine photo 5 OPTIM.LR 2," in text and "80.0" not in text
     text = report("--select", "oracle", "--seeds", 4, 5)
     assert "Mine 75.0 ± 5.0" in text and "selected on the target (oracle)" in text
@@ -257,8 +266,11 @@ def test_selection_is_on_the_sources_or_says_that_it_is_an_oracle(write, report,
     write_plan(tmp_path, Plan(runs={"Mine,LR=4/photo/seed5": PlannedRun(("photo",), 5, "LR=4")}))
     for style in ("text", "csv"):
         text = report("--select", "val", "--seeds", 4, 5, "--format", style)
-        assert "no selection: Mine,LR=4/photo/seed5; Mine with OPTIM.LR 3, TRAIN.MAX_STEPS 3 (photo, seed 5)." in text
-    assert "no selection" not in report("--select", "val", "--seeds", 4)
+        assert (
+            "could not be selected: Mine,LR=4/photo/seed5; Mine with OPTIM.LR 3, TRAIN.MAX_STEPS 3 (photo, seed 5)."
+            in text
+        )
+    assert "could not be selected" not in report("--select", "val", "--seeds", 4)
 
 
 @pytest.mark.parametrize(
@@ -328,14 +340,14 @@ def test_references_lie_below_a_rule_and_booktabs_ranks_the_others(write, report
 
 
 @pytest.mark.parametrize("style", ["latex", "booktabs"])
-def test_a_long_list_of_runs_goes_on_in_further_floats(write, report, style):
+def test_a_long_list_of_runs_is_split_across_latex_floats(write, report, style):
     for seed in range(4, 25):
         write("SemAlign", seed, 80)
     pages = [page for page in report("--format", style, "--per-seed").split("\n\n") if "Each run" in page]
     assert [(page.count("FixMatch &"), page.count("SemAlign &")) for page in pages] == [(24, 16), (0, 8)]
 
 
-def test_a_plot_has_a_place_for_each_value_and_pools_the_choices_of_sources(write, report, tmp_path):
+def test_a_plot_has_a_point_for_each_value_and_pools_the_choices_of_sources(write, report, tmp_path):
     write("SemAlign", 1, 60, ["photo"], sources=["cartoon"], num_labeled=70)
     write("SemAlign", 1, 40, ["photo", "cartoon", "art_painting"], sources=["sketch"], num_labeled=70)
     (panel,) = curves(read_report([tmp_path], seeds=[1]).columns, "sources").values()
@@ -349,7 +361,7 @@ def test_a_plot_has_a_place_for_each_value_and_pools_the_choices_of_sources(writ
 
 
 def forget(folder, key):
-    """Make the result one of a release that did not write this key."""
+    """Delete a key from a result.json, as if an earlier release had written it."""
     content = json.loads((folder / "result.json").read_text())
     del content[key]
     (folder / "result.json").write_text(json.dumps(content))
@@ -406,7 +418,7 @@ def test_selection_never_picks_more_labels(write, report):
     assert "\nERM 60.0\n---" in text and "---\nERM, DATALOADER.TRAIN_X.EVERY_LABEL true† 95.0" in text
 
 
-def test_no_key_of_the_data_can_be_selected():
+def test_no_key_that_changes_the_data_can_be_selected():
     of_data = {key: each for key, each in SHARED_OPTIONS.items() if Scope.DATA in each.scope or "DATASET." in key}
     assert not [key for key, each in of_data.items() if each.changes_result and each.role in (Role.METHOD, Role.BUDGET)]
 

@@ -1,10 +1,10 @@
-"""The results in a folder, sorted into columns whose runs may be compared."""
+"""Group finished runs into the columns and rows of a report, and refuse runs that cannot be compared."""
 
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,76 +15,93 @@ from semalign.errors import SemAlignError
 from semalign.reports import paper
 from semalign.reports.load import (
     ALL_LABELS,
-    PAPERS,
-    TARGET,
-    Folder,
+    PAPER_VALUE,
+    TARGET_ACCURACY,
+    ImageFolder,
     ReportedRun,
-    describe,
+    describe_settings,
     differing_keys,
-    read_results,
+    read_runs,
     target_name,
 )
-from semalign.reports.selection import Pick, select
+from semalign.reports.selection import Pick, select_models
 from semalign.runs.sweep_plan import PLAN_FILE, Planned, PlannedRun, read_plan
 from semalign.utils.files import json_digest
 
-
-class _Task(NamedTuple):
-    """What the runs of a column have in common."""
-
-    dataset: str
-    folder: str
-    num_labeled: int
-    measure: str
-    sources: tuple[str, ...]  # empty: all but the target
-    variant: str  # its origin, and its values of the keys that the report is split by
+Row = dict[tuple[str, int], ReportedRun]  # one method's runs, by target and seed
 
 
 @dataclass(frozen=True)
 class Column:
-    """One dataset, label budget and choice of sources, under one protocol."""
+    """Runs that can be compared: one dataset, label budget and choice of source domains, under one protocol.
 
-    name: str  # of the dataset
+    Attributes:
+        name: The display name of the dataset, such as "PACS" or the name of a user's folder.
+        title: `name`, followed by whatever sets this column apart, such as its source domains.
+        split_by: The config keys that have a column for each value. `title` shows this column's values.
+        dataset: The runs' DATASET.NAME.
+        num_labeled: The label budget, or `ALL_LABELS`.
+        measure: What the accuracies were measured on. See `ReportedRun.measure`.
+        sources: The source domains, or () if they are all domains but the target.
+        targets: The names of the targets, sorted, including those that a sweep has planned but not finished.
+        seeds: The seeds, sorted, likewise including planned ones.
+        rows: The runs of each row, by the row's name and then by target and seed.
+    """
+
+    name: str
     title: str
-    split_by: Sequence[str]  # the keys whose values the title has
+    split_by: Sequence[str]
     dataset: str
     num_labeled: int
     measure: str
-    sources: tuple[str, ...]  # empty: all but the target
+    sources: tuple[str, ...]
     targets: list[str]
     seeds: list[int]
-    rows: dict[str, dict[tuple[str, int], ReportedRun]]  # by target and seed
+    rows: dict[str, Row]
 
     @property
-    def results(self) -> list[ReportedRun]:
-        return [result for row in self.rows.values() for result in row.values()]
+    def runs(self) -> list[ReportedRun]:
+        """The runs of all rows."""
+        return [run for row in self.rows.values() for run in row.values()]
 
     @property
     def references(self) -> set[str]:
+        """The names of the reference rows, which are listed last and never ranked."""
         return {row for row, runs in self.rows.items() if any(run.is_reference for run in runs.values())}
 
     @cached_property
     def shared_keys(self) -> set[str]:
-        """The settings that describe the whole column, and not a row of it."""
-        common = self.results[0].settings.keys() - differing_keys(self.results)
-        return {key for key in common if len(self.rows) > 1 or _is_protocol(key)}
+        """The keys of the settings that describe the whole column, as opposed to one of its rows."""
+        common = self.runs[0].settings.keys() - differing_keys(self.runs)
+        return {key for key in common if len(self.rows) > 1 or _is_protocol_key(key)}
 
     @property
-    def is_the_papers_task(self) -> bool:
-        """Its figures are means over every target, which a mean over some cannot be held to."""
+    def matches_paper_task(self) -> bool:
+        """Whether the column is leave-one-domain-out over every domain of a benchmark, as the paper's means are."""
         domains = BENCHMARKS[self.dataset].domains if self.dataset in BENCHMARKS else ()
-        return self.measure == TARGET and not self.sources and set(self.targets) == set(domains)
+        return self.measure == TARGET_ACCURACY and not self.sources and set(self.targets) == set(domains)
 
     @property
     def budget(self) -> str:
-        per_class, added = self.results[0].labels_per_class, self.results[0].added_labels
-        if self.dataset in BENCHMARKS or (self.num_labeled != ALL_LABELS and per_class.is_integer() and not added):
-            return f"{per_class:g} {'label' if per_class == 1 else 'labels'} a class"
-        return f"{self.num_labeled} labels" if self.num_labeled != ALL_LABELS else "all labels"
+        """The label budget in words: "10 labels a class", "200 labels" or "all labels"."""
+        run = self.runs[0]
+        is_balanced = self.num_labeled != ALL_LABELS and run.labels_per_class.is_integer() and not run.added_labels
+        if self.dataset in BENCHMARKS or is_balanced:
+            return f"{run.labels_per_class:g} {'label' if run.labels_per_class == 1 else 'labels'} a class"
+        return "all labels" if self.num_labeled == ALL_LABELS else f"{self.num_labeled} labels"
 
     def seed_means(self, row: str, targets: Sequence[str] = ()) -> dict[int, float]:
-        """Each seed's mean across the targets. A seed that lacks one is left out, as it would tilt the mean."""
-        runs, targets = self.rows.get(row, {}), targets or self.targets
+        """Return a row's mean accuracy across targets, for each seed.
+
+        A seed that lacks one of the targets is left out, because targets differ in difficulty and its mean would be
+        biased.
+
+        Args:
+            row: The row's name. A row that this column does not have gives an empty result.
+            targets: The targets to average over. Empty means all of the column's.
+        """
+        runs = self.rows.get(row, {})
+        targets = targets or self.targets
         return {
             seed: statistics.fmean(runs[target, seed].accuracy for target in targets)
             for seed in self.seeds
@@ -94,21 +111,19 @@ class Column:
 
 @dataclass(frozen=True)
 class Report:
+    """The runs to report, grouped into columns, with the outcome of any model selection.
+
+    Attributes:
+        columns: The columns, with the benchmarks first. After model selection, they hold only the selected runs.
+        rule: The model selection rule, "val" or "oracle", or "" if there was no selection.
+        picks: What model selection chose for each method, target and seed.
+        unfinished: The names of the failed or missing runs that model selection could not consider.
+    """
+
     columns: list[Column]
-    rule: str = ""  # that selected their runs
+    rule: str = ""
     picks: Sequence[Pick] = ()
-    unfinished: Sequence[str] = ()  # runs that the selection had to do without
-
-
-def _is_protocol(key: str) -> bool:
-    """Whether all methods of a column must share the key's value. Any other key only marks a method's row."""
-    return role_of(key) not in (Role.METHOD, Role.ROW)
-
-
-def row_names(columns: Iterable[Column]) -> list[str]:
-    """As the paper has them, and the references last."""
-    is_reference = {row: row in column.references for column in columns for row in column.rows}
-    return sorted(is_reference, key=lambda row: (is_reference[row], paper.place_of(row)))
+    unfinished: Sequence[str] = ()
 
 
 def read_report(
@@ -118,170 +133,231 @@ def read_report(
     seeds: Sequence[int] = (),
     rule: str = "",
 ) -> Report:
-    """Every result below the folders, or those of the given targets and seeds; with a `rule`, those that it selects."""
+    """Read the finished runs below some folders, and group them into a report.
+
+    Args:
+        folders: Folders to search for result.json files, and for the sweep.json files that tell which runs are missing.
+        by: Config keys that get a column for each of their values.
+        targets: Keep only the runs with these targets. Empty keeps all.
+        seeds: Keep only the runs with these seeds. Empty keeps all.
+        rule: The model selection rule, "val" or "oracle", or "" to report every run. See `select_models`.
+
+    Returns:
+        A report with at least one column.
+
+    Raises:
+        SemAlignError: If there is no run to report, or if runs that would share a column cannot be compared.
+    """
 
     def is_wanted(run: ReportedRun | Planned | PlannedRun) -> bool:
         return (not targets or target_name(run.targets) in targets) and (not seeds or run.seed in seeds)
 
-    everything = list(read_results(folders))
-    if not (results := list(filter(is_wanted, everything))):
-        raise SemAlignError(f"There is no such finished run in {', '.join(map(str, folders))}. Name a sweep's folder.")
-    _refuse_shared_labels(results)
-    results = _with_differing_inputs(results)
-    by = list(dict.fromkeys([*by, *(key for key in differing_keys(results) if role_of(key) is Role.AXIS)]))
+    all_runs = list(read_runs(folders))
+    runs = list(filter(is_wanted, all_runs))
+    if not runs:
+        where = ", ".join(map(str, folders))
+        if all_runs:
+            raise SemAlignError(f"No finished run in {where} matches --targets and --seeds. Check those flags.")
+        raise SemAlignError(f"There is no finished run to report in {where}. Name a sweep's --output-dir.")
+    _refuse_shared_labels(runs)
+    runs = _add_differing_inputs_to_variants(runs)
+    by = list(dict.fromkeys([*by, *(key for key in differing_keys(runs) if role_of(key) is Role.AXIS)]))
     plans = {file.parent.resolve(): read_plan(file.parent) for folder in folders for file in folder.rglob(PLAN_FILE)}
-    places = {sweep: set(filter(is_wanted, plan.places)) for sweep, plan in plans.items()}
+    planned_tasks = {sweep: set(filter(is_wanted, plan.places)) for sweep, plan in plans.items()}
     if not rule:
-        return Report(_columns(results, everything, by, places))
-    runs = {sweep / name: run for sweep, plan in plans.items() for name, run in plan.runs.items() if is_wanted(run)}
-    finished = {result.run_folder for result in results}
-    unfinished = [
-        name
-        for sweep, plan in plans.items()
-        for name in plan.runs
-        if sweep / name in runs and sweep / name not in finished
-    ]
-    picks = select(results, rule, by, runs, is_finished=not unfinished)
+        return Report(_group_into_columns(runs, all_runs, by, planned_tasks))
+
+    finished = {run.run_folder for run in runs}
+    planned_runs: dict[Path, PlannedRun] = {}
+    unfinished = []
+    for sweep, plan in plans.items():
+        for name, planned in plan.runs.items():
+            if is_wanted(planned):
+                planned_runs[sweep / name] = planned
+                if sweep / name not in finished:
+                    unfinished.append(name)
+    picks = select_models(runs, rule, by, planned_runs, is_finished=not unfinished)
     for pick in picks:
         run = pick.result
-        unfinished += [f"{run.label} with {point} ({run.target}, seed {run.seed})" for point in pick.lacking]
-    return Report(_columns([pick.result for pick in picks], everything, by, places), rule, picks, unfinished)
+        unfinished += [f"{run.label} with {point} ({run.target}, seed {run.seed})" for point in pick.missing_points]
+    columns = _group_into_columns([pick.result for pick in picks], all_runs, by, planned_tasks)
+    return Report(columns, rule, picks, unfinished)
 
 
-def _refuse_shared_labels(results: Sequence[ReportedRun]) -> None:
-    firsts: dict[str, ReportedRun] = {}
-    for result in results:
-        if (first := firsts.setdefault(result.label, result)).trainer != result.trainer:
-            raise SemAlignError(
-                f"The row {result.label} would mix {first.trainer} in {first.path.parent} with {result.trainer} in "
-                f"{result.path.parent}.\nRun the command of one again with another LABEL, or report them apart."
-            )
+def row_names(columns: Iterable[Column]) -> list[str]:
+    """Return the names of the rows of some columns, in the paper's order, with the reference rows last."""
+    is_reference = {row: row in column.references for column in columns for row in column.rows}
+    return sorted(is_reference, key=lambda row: (is_reference[row], paper.row_sort_key(row)))
 
 
-def _with_differing_inputs(results: Sequence[ReportedRun]) -> list[ReportedRun]:
-    """Runs on one dataset with other groups or another teacher get columns of their own, whose titles say so.
+class _ColumnKey(NamedTuple):
+    """What the runs of one column have in common."""
 
-    A result that does not tell its own stays with the others, as long as those agree.
+    dataset: str
+    folder_identity: str
+    num_labeled: int
+    measure: str
+    sources: tuple[str, ...]  # empty for all domains but the target
+    variant: str  # `ReportedRun.variant`, and the values of the keys that the report is split by
+
+
+def _is_protocol_key(key: str) -> bool:
+    """Return whether all methods in a column must agree on a key. Any other key only distinguishes rows."""
+    return role_of(key) not in (Role.METHOD, Role.ROW)
+
+
+def _add_differing_inputs_to_variants(runs: Sequence[ReportedRun]) -> list[ReportedRun]:
+    """Give runs on one dataset separate columns if their groups or teachers differ, by naming those in `variant`.
+
+    A run whose result does not record them stays with the others, as long as the others agree.
     """
-    known: dict[tuple[str, str, str], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for result in results:
-        for name, value in result.inputs.items():
-            known[result.dataset, result.folder.identity, result.origin][name].add(value)
+    values_seen: dict[tuple[str, str, str], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for run in runs:
+        for name, value in run.inputs.items():
+            values_seen[run.dataset, run.image_folder.identity, run.variant][name].add(value)
 
-    def origin_of(result: ReportedRun) -> str:
-        inputs = known[result.dataset, result.folder.identity, result.origin]
-        parts = [f"{name} {result.inputs.get(name, 'unknown')}" for name in sorted(inputs) if len(inputs[name]) > 1]
-        return ", ".join(filter(None, [result.origin, *parts]))
+    def full_variant(run: ReportedRun) -> str:
+        inputs = values_seen[run.dataset, run.image_folder.identity, run.variant]
+        differing = [f"{name} {run.inputs.get(name, 'unknown')}" for name in sorted(inputs) if len(inputs[name]) > 1]
+        return ", ".join(filter(None, [run.variant, *differing]))
 
-    return [replace(result, origin=origin_of(result)) for result in results]
+    return [replace(run, variant=full_variant(run)) for run in runs]
 
 
-def _columns(
-    results: list[ReportedRun], everything: list[ReportedRun], by: Sequence[str], plans: dict[Path, set[Planned]]
+def _group_into_columns(
+    runs: list[ReportedRun], all_runs: list[ReportedRun], by: Sequence[str], planned_tasks: dict[Path, set[Planned]]
 ) -> list[Column]:
-    domains: dict[tuple[str, str], set[str]] = {}
-    for result in everything:
-        domains.setdefault((result.dataset, result.folder.identity), set()).update(result.sources, result.targets)
-    grouped: dict[_Task, list[ReportedRun]] = {}
-    for result in results:
-        data = result.dataset, result.folder.identity
-        available = BENCHMARKS[result.dataset].domains if result.dataset in BENCHMARKS else domains[data]
-        sources = result.sources if len(result.sources + result.targets) < len(available) else ()
-        variant = ", ".join(filter(None, [result.origin, describe(result, by)]))
-        task = _Task(*data, result.num_labeled, result.measure, sources, variant)
-        grouped.setdefault(task, []).append(result)
-    names = _folder_names({result.folder for result in results})
-    order = {name: place for place, name in enumerate(BENCHMARKS)}
-    tasks = sorted(grouped, key=lambda task: (order.get(task.dataset, len(order)), names[task.folder], task))
-    return [_column(task, names[task.folder], grouped[task], plans, by) for task in tasks]
+    """Group `runs` into columns. `all_runs` includes those that were filtered out, and tells a folder's domains."""
+    domains_seen: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for run in all_runs:
+        domains_seen[run.dataset, run.image_folder.identity].update(run.sources, run.targets)
+    grouped: dict[_ColumnKey, list[ReportedRun]] = defaultdict(list)
+    for run in runs:
+        identity = run.image_folder.identity
+        domains = BENCHMARKS[run.dataset].domains if run.dataset in BENCHMARKS else domains_seen[run.dataset, identity]
+        sources = run.sources if len(run.sources + run.targets) < len(domains) else ()
+        variant = ", ".join(filter(None, [run.variant, describe_settings(run, by)]))
+        grouped[_ColumnKey(run.dataset, identity, run.num_labeled, run.measure, sources, variant)].append(run)
+    names = _folder_names({run.image_folder for run in runs})
+    order = {name: index for index, name in enumerate(BENCHMARKS)}
+    keys = sorted(grouped, key=lambda key: (order.get(key.dataset, len(order)), names[key.folder_identity], key))
+    return [_build_column(key, names[key.folder_identity], grouped[key], planned_tasks, by) for key in keys]
 
 
-def _folder_names(folders: set[Folder]) -> dict[str, str]:
-    """By identity. Two folders of one name also show what tells them apart."""
+def _folder_names(folders: set[ImageFolder]) -> dict[str, str]:
+    """Return each folder's display name, by identity. Folders with the same name also show their path or digest."""
     names = dict(sorted(folders))
-    uses = Counter(names.values())
+    counts = Counter(names.values())
     return {
-        identity: f"{name} ({identity if name in identity else identity[:6]})" if uses[name] > 1 else name
+        identity: f"{name} ({identity if name in identity else identity[:6]})" if counts[name] > 1 else name
         for identity, name in names.items()
     }
 
 
-def _column(
-    task: _Task, folder_name: str, results: list[ReportedRun], plans: dict[Path, set[Planned]], by: Sequence[str]
+def _build_column(
+    key: _ColumnKey,
+    folder_name: str,
+    runs: list[ReportedRun],
+    planned_tasks: dict[Path, set[Planned]],
+    by: Sequence[str],
 ) -> Column:
-    for key in differing_keys(results):
-        if _is_protocol(key):
-            cure = f"Report them apart, or add --by {key}."
-            _refuse_mixture(results, lambda result, key=key: result.settings.get(key, PAPERS), key, cure)  # type: ignore[misc]
-    places = {(result.target, result.seed) for result in results}
-    for place in places:
-        peers = [result for result in results if (result.target, result.seed) == place]
-        _refuse_mixture(peers, lambda result: result.split, "split", "Run all methods from the same split files.")
-        _refuse_other_images(peers, lambda result: result.scored_on)
-    for target in {result.target for result in results}:
-        peers = [result for result in results if result.target == target]
-        _refuse_mixture(
-            peers, _classes_of, "the list of classes", "Give all the same DATASET.CLASSES, or report them apart."
-        )
-        _refuse_other_images(peers, lambda result: result.scored_count and f"{result.scored_count:,} images")
-        _refuse_other_images(peers, lambda result: result.scored_images)
-    for sweep, planned in plans.items():
-        if any(result.path.resolve().is_relative_to(sweep) for result in results):  # no other sweep meant to fill it
-            places |= {
-                (target_name(plan.targets), plan.seed)
-                for plan in planned
-                if plan[:2] == (task.dataset, task.num_labeled) and not set(plan.targets) & set(task.sources)
+    _refuse_incomparable(runs)
+    targets_and_seeds = {(run.target, run.seed) for run in runs}
+    for sweep, tasks in planned_tasks.items():
+        # Only a sweep that has a run in this column can have planned more runs for it.
+        if any(run.path.resolve().is_relative_to(sweep) for run in runs):
+            targets_and_seeds |= {
+                (target_name(task.targets), task.seed)
+                for task in tasks
+                if (task.dataset, task.num_labeled) == (key.dataset, key.num_labeled)
+                and set(task.targets).isdisjoint(key.sources)
             }
-    name = BENCHMARKS[task.dataset].title if task.dataset in BENCHMARKS else folder_name or task.dataset
-    title = name + (f" from {'+'.join(task.sources)}" if task.sources else "")
+    name = BENCHMARKS[key.dataset].title if key.dataset in BENCHMARKS else folder_name or key.dataset
+    title = name + (f" from {'+'.join(key.sources)}" if key.sources else "")
     return Column(
         name=name,
-        title=f"{title}, {task.variant}" if task.variant else title,
+        title=f"{title}, {key.variant}" if key.variant else title,
         split_by=by,
-        dataset=task.dataset,
-        num_labeled=task.num_labeled,
-        measure=task.measure,
-        sources=task.sources,
-        targets=sorted({target for target, _ in places}),
-        seeds=sorted({seed for _, seed in places}),
-        rows=_rows(results),
+        dataset=key.dataset,
+        num_labeled=key.num_labeled,
+        measure=key.measure,
+        sources=key.sources,
+        targets=sorted({target for target, _ in targets_and_seeds}),
+        seeds=sorted({seed for _, seed in targets_and_seeds}),
+        rows=_group_into_rows(runs),
     )
 
 
-def _rows(results: list[ReportedRun]) -> dict[str, dict[tuple[str, int], ReportedRun]]:
-    """A row for each label, and one more for each way in which its runs differ."""
-    rows: dict[str, dict[tuple[str, int], ReportedRun]] = {}
-    for label in {result.label for result in results}:
-        namesakes = [result for result in results if result.label == label]
-        keys = differing_keys(namesakes)
-        files = Counter(key for key, _ in {file for result in namesakes for file in result.files.items()})
-        for result in namesakes:
-            parts = [label, describe(result, [key for key in keys if key in result.settings])]
-            parts += [f"{short_key(key)} {digest[-6:]}" for key, digest in result.files.items() if files[key] > 1]
-            name = ", ".join(filter(None, parts))
-            first = rows.setdefault(name, {}).setdefault((result.target, result.seed), result)
-            if first is not result:
-                raise SemAlignError(f"{first.path} and {result.path} are the same run of {name}. Report one of them.")
+def _group_into_rows(runs: list[ReportedRun]) -> dict[str, Row]:
+    """Give each label a row, or several if its runs differ in settings or code. A row's name says how it differs."""
+    rows: dict[str, Row] = {}
+    for label in {run.label for run in runs}:
+        same_label = [run for run in runs if run.label == label]
+        keys = differing_keys(same_label)
+        num_versions = Counter(file for file, _ in {item for run in same_label for item in run.file_digests.items()})
+        for run in same_label:
+            settings = describe_settings(run, [key for key in keys if key in run.settings])
+            versions = [
+                f"{short_key(file)} {digest[-6:]}"
+                for file, digest in run.file_digests.items()
+                if num_versions[file] > 1
+            ]
+            name = ", ".join(filter(None, [label, settings, *versions]))
+            first = rows.setdefault(name, {}).setdefault((run.target, run.seed), run)
+            if first is not run:
+                raise SemAlignError(f"{first.path} and {run.path} are the same run of {name}. Report only one of them.")
     return rows
 
 
-def _classes_of(result: ReportedRun) -> str:
-    return f"{len(result.classes):,} long ({json_digest(sorted(result.classes))[:6]})"
+def _refuse_shared_labels(runs: Sequence[ReportedRun]) -> None:
+    """Refuse runs of different trainers that have the same label."""
+    first_by_label: dict[str, ReportedRun] = {}
+    for run in runs:
+        first = first_by_label.setdefault(run.label, run)
+        if first.trainer != run.trainer:
+            raise SemAlignError(
+                f"The row {run.label} would mix {first.trainer} in {first.path.parent} with {run.trainer} in "
+                f"{run.path.parent}.\nRun one of their commands again with another LABEL, or report them separately."
+            )
 
 
-def _refuse_other_images(results: Sequence[ReportedRun], value_of: Callable[[ReportedRun], object]) -> None:
-    """Among the results that say what they were scored on."""
-    if known := [result for result in results if value_of(result)]:
-        cure = "Run their commands again on one copy of the images, which scores them again, or report them apart."
-        _refuse_mixture(known, lambda result: str(value_of(result)), "what was scored", cure)
+def _refuse_incomparable(runs: Sequence[ReportedRun]) -> None:
+    """Refuse the runs of a column if they differ in protocol, split, classes or evaluation images."""
+    for key in filter(_is_protocol_key, differing_keys(runs)):
+        _refuse_mixture(runs, partial(_setting_value, key), key, f"Report them separately, or add --by {key}.")
+    for target, seed in {(run.target, run.seed) for run in runs}:
+        peers = [run for run in runs if (run.target, run.seed) == (target, seed)]
+        _refuse_mixture(peers, lambda run: run.split, "the split", "Run all methods from the same split files.")
+        _refuse_different_eval_images(peers, lambda run: run.eval_and_val_digest)
+    for target in {run.target for run in runs}:
+        peers = [run for run in runs if run.target == target]
+        cure = "Give them all the same DATASET.CLASSES, or report them separately."
+        _refuse_mixture(peers, _describe_classes, "the list of classes", cure)
+        _refuse_different_eval_images(peers, lambda run: run.num_eval_images and f"{run.num_eval_images:,} images")
+        _refuse_different_eval_images(peers, lambda run: run.eval_images_digest)
 
 
-def _refuse_mixture(
-    results: Sequence[ReportedRun], value_of: Callable[[ReportedRun], str], what: str, cure: str
-) -> None:
-    first = results[0]
-    if other := next((result for result in results if value_of(result) != value_of(first)), None):
-        raise SemAlignError(
-            f"These runs cannot share a column: {what} is {value_of(first)} in {first.path.parent}, "
-            f"but {value_of(other)} in {other.path.parent}.\n{cure}"
-        )
+def _refuse_different_eval_images(runs: Sequence[ReportedRun], value_of: Callable[[ReportedRun], object]) -> None:
+    """Refuse runs that were evaluated on different images. A run whose result does not record them is ignored."""
+    if known := [run for run in runs if value_of(run)]:
+        cure = "Run their commands again on the same images, which evaluates them again, or report them separately."
+        _refuse_mixture(known, lambda run: str(value_of(run)), "the evaluation set", cure)
+
+
+def _refuse_mixture(runs: Sequence[ReportedRun], value_of: Callable[[ReportedRun], str], what: str, cure: str) -> None:
+    """Refuse the runs unless `value_of` is the same for all. `what` names that value in the message."""
+    first = runs[0]
+    for other in runs:
+        if value_of(other) != value_of(first):
+            raise SemAlignError(
+                f"These runs cannot share a column: {what} is {value_of(first)} in {first.path.parent}, "
+                f"but {value_of(other)} in {other.path.parent}.\n{cure}"
+            )
+
+
+def _setting_value(key: str, run: ReportedRun) -> str:
+    return run.settings.get(key, PAPER_VALUE)
+
+
+def _describe_classes(run: ReportedRun) -> str:
+    return f"{len(run.classes):,} names (digest {json_digest(sorted(run.classes))[:6]})"

@@ -1,20 +1,18 @@
-"""A report as CSV, for other programs.
-
-The file of `report --output`, which takes the place of an earlier report and of nothing else.
-"""
+"""Format a report as CSV, and check that `report --output` overwrites nothing but an earlier report."""
 
 import re
 import statistics
-from dataclasses import asdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from semalign.errors import SemAlignError
 from semalign.reports.columns import Column, Report, row_names
-from semalign.reports.load import HELD_OUT, TARGET, TEST_PART
+from semalign.reports.load import HELD_OUT_ACCURACY, TARGET_ACCURACY, TEST_ACCURACY
 from semalign.reports.notes import describe_overrides
-from semalign.reports.statistics import summarize
+from semalign.reports.statistics import Summary, summarize
 from semalign.utils.tables import format_csv
 
+# Other programs read these names, so they stay as they are. The functions below show what each column holds.
 CSV_COLUMNS = (
     *("method", "dataset", "num_labeled", "target", "seed"),
     *("mean", "deviation", "seeds", "planned_seeds", "paper", "gap", "difference", "margin"),
@@ -22,42 +20,61 @@ CSV_COLUMNS = (
     *("reference", "selection", "point", "overlap_unknown"),
 )
 
-_OPENING_BYTES = 1024
-_CSV_HEADER = ",".join(CSV_COLUMNS[:7])  # later releases add columns after these
-_BEFORE_A_TITLE = r"\*\*|\\begin\{table\}.*\n(\\.*\n)*\\caption\{"  # in Markdown, and in LaTeX
-_TITLE = rf"({TARGET}|{HELD_OUT}|{TEST_PART}) \(\\?%\), "
-_OPENING = re.compile(f"{_CSV_HEADER},|({_BEFORE_A_TITLE})?{_TITLE}")
+# An earlier report is recognised by how it starts: with the CSV header, or with the title of its first table.
+_START_BYTES = 1024
+_CSV_HEADER = ",".join(CSV_COLUMNS[:7])  # releases differ in the columns after these
+_TITLE_MARKUP = r"\*\*|\\begin\{table\}.*\n(\\.*\n)*\\caption\{"  # what precedes a title in Markdown, or in LaTeX
+_TITLE = rf"({TARGET_ACCURACY}|{HELD_OUT_ACCURACY}|{TEST_ACCURACY}) \(\\?%\), "
+_REPORT_START = re.compile(f"{_CSV_HEADER},|({_TITLE_MARKUP})?{_TITLE}")
 
 
 def report_as_csv(report: Report, baseline: str, *, per_target: bool, per_seed: bool) -> str:
-    """One row for each cell, with plain numbers."""
-    rows: list[dict[str, object]] = []
+    """Format a report as CSV, with one line for each cell of its tables and numbers rounded to three decimals.
+
+    Args:
+        report: The report.
+        baseline: The row that paired differences are taken from.
+        per_target: Also write a line for each target, summarised over the seeds.
+        per_seed: Also write a line for each run.
+
+    Returns:
+        The CSV text, with `CSV_COLUMNS` as its header. A value that does not apply is left empty.
+    """
+    records: list[dict[str, object]] = []
     points = {pick.result.path: pick.point for pick in report.picks}
     for column in report.columns:
+        target_sets: list[Sequence[str]] = [()]  # the empty one stands for all targets
+        if per_target:
+            target_sets += [[target] for target in column.targets]
         for row in row_names([column]):
-            runs, facts = column.rows[row], _facts_of(row, column) | {"selection": report.rule}
-            for targets in [[], *([target] for target in column.targets if per_target)]:
-                summary = summarize(row, [column], targets, baseline)
-                figures = asdict(summary) | {"gap": summary.gap} | (asdict(summary.gain) if summary.gain else {})
-                rows.append(facts | figures | {"target": " ".join(targets or column.targets), "seed": "all"})
-            for target, seed in sorted(runs) if per_seed else []:
-                run = runs[target, seed]
-                rows.append(
-                    facts | {"target": target, "seed": seed, "mean": run.accuracy, "point": points.get(run.path)}
-                )
-    cells = ([row.get(name) for name in CSV_COLUMNS] for row in rows)
-    return format_csv(CSV_COLUMNS, ([round(c, 3) if isinstance(c, float) else c for c in row] for row in cells))
+            common = _row_fields(row, column) | {"selection": report.rule}
+            for targets in target_sets:
+                fields = _summary_fields(summarize(row, [column], targets, baseline))
+                records.append(common | fields | {"target": " ".join(targets or column.targets), "seed": "all"})
+            if per_seed:
+                records += [
+                    common | {"target": target, "seed": seed, "mean": run.accuracy, "point": points.get(run.path)}
+                    for (target, seed), run in sorted(column.rows[row].items())
+                ]
+    return format_csv(CSV_COLUMNS, ([_rounded(record.get(name)) for name in CSV_COLUMNS] for record in records))
 
 
-def _facts_of(row: str, column: Column) -> dict[str, object]:
+def check_can_overwrite(path: Path) -> None:
+    """Raise a `SemAlignError` unless `path` is new, an empty file, or an earlier report in any format."""
+    if path.exists() and not (path.is_file() and _is_empty_or_report(path)):
+        raise SemAlignError(f"{path} exists and is not a report, so it will not be replaced. Choose another --output.")
+
+
+def _row_fields(row: str, column: Column) -> dict[str, object]:
+    """Return the CSV fields that are the same on all lines of one row of a column."""
     runs = list(column.rows[row].values())
     return {
         "method": row,
         "dataset": column.dataset,
         "num_labeled": column.num_labeled,
         "precision": runs[0].settings["TRAIN.PRECISION"],
-        "splits": "generated" if any(run.is_generated for run in runs) else "found",
-        "departures": "; ".join(describe_overrides(runs[0], lambda _: True)),
+        "splits": "generated" if any(run.has_generated_split for run in runs) else "found",
+        "departures": "; ".join(describe_overrides(runs[0], runs[0].settings)),
         "epoch_seconds": round(statistics.fmean(run.epoch_seconds for run in runs), 2),
         "column": column.title,
         "measure": column.measure,
@@ -66,16 +83,35 @@ def _facts_of(row: str, column: Column) -> dict[str, object]:
     }
 
 
-def refuse_other_file(path: Path) -> None:
-    """A report is known by how it opens, in any of its formats. An empty file has nothing to lose."""
-    if path.exists() and not (path.is_file() and _is_replaceable(path)):
-        raise SemAlignError(f"{path} is not a report, and would be lost. Choose another --output.")
+def _summary_fields(summary: Summary) -> dict[str, object]:
+    """Return a cell's statistics under their CSV names."""
+    fields: dict[str, object] = {
+        "mean": summary.mean,
+        "deviation": summary.std,
+        "seeds": summary.num_seeds,
+        "planned_seeds": summary.num_planned_seeds,
+        "paper": summary.paper_accuracy,
+        "gap": summary.gap_to_paper,
+    }
+    if difference := summary.difference:
+        fields |= {
+            "difference": difference.mean,
+            "margin": difference.margin,
+            "least": difference.min,
+            "greatest": difference.max,
+            "paired_seeds": difference.num_seeds,
+        }
+    return fields
 
 
-def _is_replaceable(path: Path) -> bool:
+def _rounded(value: object) -> object:
+    return round(value, 3) if isinstance(value, float) else value
+
+
+def _is_empty_or_report(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            opening = file.read(_OPENING_BYTES).decode("utf-8-sig", errors="replace")
+            start = file.read(_START_BYTES).decode("utf-8-sig", errors="replace")
     except OSError as error:
         raise SemAlignError(f"Cannot read {path}: {error.strerror}. Choose another --output.") from None
-    return not opening or bool(_OPENING.match(opening))
+    return not start or bool(_REPORT_START.match(start))

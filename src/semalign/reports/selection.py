@@ -1,4 +1,9 @@
-"""Choosing among a method's settings, for each target and seed: on the sources' held-out labels, or on the target."""
+"""Model selection: choose the best hyperparameters of each method, separately for each target and seed.
+
+The rule "val" is training-domain validation, as in DomainBed: the best mean accuracy on the validation images of the
+source domains. Unlike DomainBed's, it looks only at the last step of each run. The rule "oracle" takes the best
+accuracy on the whole target domain, which is optimistic.
+"""
 
 import statistics
 from collections import defaultdict
@@ -9,89 +14,144 @@ from pathlib import Path
 from semalign.config.keys import role_of
 from semalign.config.option import Role
 from semalign.errors import SemAlignError
-from semalign.reports.load import PAPERS, TARGET, ReportedRun, describe, differing_keys
+from semalign.reports.load import PAPER_VALUE, TARGET_ACCURACY, ReportedRun, describe_settings, differing_keys
 from semalign.runs.sweep_plan import PlannedRun
 
+# The values of `--select`, with the words that each adds to the titles of the tables.
 RULES = {"val": "selected on the sources", "oracle": "selected on the target (oracle)"}
 
 
 @dataclass(frozen=True)
 class Pick:
-    result: ReportedRun  # without the settings that were chosen among
-    point: str  # those settings
+    """The run that model selection chose for one method, target and seed.
+
+    Attributes:
+        result: The chosen run. Its `settings` omit the hyperparameters that were selected, so that a method's picks
+            form one row.
+        point: The chosen values of those hyperparameters, as in "OPTIM.LR 0.01".
+        score: The accuracy that it was chosen by, in percent.
+        num_candidates: The number of runs that it was chosen from, itself included.
+        missing_points: The points that the method has for another target or seed but not for this one, and that no
+            sweep's plan accounts for.
+    """
+
+    result: ReportedRun
+    point: str
     score: float
-    rivals: int  # the points that it was chosen from, itself included
-    lacking: list[str]  # points that its method has for another target or seed, and that no sweep accounts for
+    num_candidates: int
+    missing_points: list[str]
 
 
-def select(
-    results: Sequence[ReportedRun],
+def select_models(
+    runs: Sequence[ReportedRun],
     rule: str,
     by: Collection[str],
     planned: dict[Path, PlannedRun],
     *,
     is_finished: bool,
 ) -> list[Pick]:
-    """Of equal points the last wins, as in DomainBed.
+    """Choose the best run of each method for each target and seed. In a tie the last point wins, as in DomainBed.
 
-    The task (data, backbone, size, precision) and the keys in `by` are never chosen, nor is a key that gives a row
-    other images or labels. A budget, such as the number of epochs, stays in each pick's settings as the values that
-    were on offer. So methods share a column only if they had the same choices, or may yet have them since a sweep is
-    not finished.
+    Selection never chooses the task (data, backbone, image size, precision), nor a key that changes a row's images or
+    labels. It may choose a training budget, such as the number of epochs, but the values on offer stay in the pick's
+    settings. So methods share a column only if they had the same budgets to choose from.
+
+    Args:
+        runs: The candidates.
+        rule: "val" for training-domain validation, or "oracle" for the best accuracy on the target.
+        by: Further config keys that must not be chosen, because each of their values has its own column.
+        planned: The runs that sweeps have planned, by absolute folder. Their order breaks ties.
+        is_finished: Whether all planned runs have finished. Until then, a method counts as having every budget that
+            any method on its task has, since it may yet get them.
+
+    Returns:
+        One pick for each task, method, target and seed.
+
+    Raises:
+        SemAlignError: If a run lacks the accuracy that the rule needs, or two candidates have the same settings.
     """
-    order = {folder: place for place, folder in enumerate(planned)}
-    tasks: dict[Hashable, dict[Hashable, list[ReportedRun]]] = defaultdict(lambda: defaultdict(list))
-    for result in sorted(results, key=lambda result: order.get(result.run_folder, -1)):
-        fixed = {key: value for key, value in result.settings.items() if _is_fixed(key, by)}
-        task = result.dataset, result.folder, result.classes, result.num_labeled, result.origin, *sorted(fixed.items())
-        marks = {key: value for key, value in result.settings.items() if role_of(key) is Role.ROW}
-        tasks[task][result.label, *sorted((result.files | marks).items())].append(result)
+    order = {folder: index for index, folder in enumerate(planned)}
+    runs_by_task: dict[Hashable, dict[Hashable, list[ReportedRun]]] = defaultdict(lambda: defaultdict(list))
+    for run in sorted(runs, key=lambda run: order.get(run.run_folder, -1)):
+        runs_by_task[_task_key(run, by)][_method_key(run)].append(run)
     picks = []
-    for families in tasks.values():
-        everyone = [result for family in families.values() for result in family]
-        for family in families.values():
-            picks += _picks(family, rule, planned, _budgets_on_offer(family if is_finished else everyone))
+    for runs_by_method in runs_by_task.values():
+        task_runs = [run for method_runs in runs_by_method.values() for run in method_runs]
+        for method_runs in runs_by_method.values():
+            budgets = _budgets_on_offer(method_runs if is_finished else task_runs)
+            picks += _select_for_method(method_runs, rule, planned, budgets)
     return picks
 
 
-def _is_fixed(key: str, by: Collection[str]) -> bool:
-    return key in by or role_of(key) not in (Role.METHOD, Role.BUDGET, Role.ROW)
+def _task_key(run: ReportedRun, by: Collection[str]) -> Hashable:
+    """Return a key that is equal for runs with the same data and the same settings that selection must not choose."""
+    fixed = [
+        (key, value)
+        for key, value in run.settings.items()
+        if key in by or role_of(key) not in (Role.METHOD, Role.BUDGET, Role.ROW)
+    ]
+    return run.dataset, run.image_folder, run.classes, run.num_labeled, run.variant, *sorted(fixed)
 
 
-def _budgets_on_offer(results: list[ReportedRun]) -> dict[str, str]:
+def _method_key(run: ReportedRun) -> Hashable:
+    """Return a key that is equal for the runs of one task that will share a row."""
+    row_settings = {key: value for key, value in run.settings.items() if role_of(key) is Role.ROW}
+    return run.label, *sorted((run.file_digests | row_settings).items())
+
+
+def _budgets_on_offer(runs: list[ReportedRun]) -> dict[str, str]:
+    """Describe the values of each training budget that varies among the runs, as in "selected from 20 and 40"."""
     return {
-        key: f"selected from {' and '.join(sorted({result.settings.get(key, PAPERS) for result in results}))}"
-        for key in differing_keys(results)
+        key: f"selected from {' and '.join(sorted({run.settings.get(key, PAPER_VALUE) for run in runs}))}"
+        for key in differing_keys(runs)
         if role_of(key) is Role.BUDGET
     }
 
 
-def _picks(
-    family: list[ReportedRun], rule: str, planned: dict[Path, PlannedRun], budgets: dict[str, str]
+def _select_for_method(
+    runs: list[ReportedRun], rule: str, planned: dict[Path, PlannedRun], budgets: dict[str, str]
 ) -> list[Pick]:
-    keys, places, picks = differing_keys(family), defaultdict(list), []
-    for result in family:
-        places[result.targets, result.sources, result.seed].append(result)
-    unplanned = {describe(result, keys) for result in family if result.run_folder not in planned}
-    for rivals in places.values():
-        if len(points := {describe(result, keys) for result in rivals}) < len(rivals):
-            raise SemAlignError(f"{rivals[0].path} and its rivals include one run twice. Report one of them.")
-        best = max(reversed(rivals), key=lambda result: _score(result, rule))
-        point = planned[best.run_folder].point if best.run_folder in planned else ""
-        chosen = replace(
-            best, settings={key: value for key, value in best.settings.items() if key not in keys} | budgets
-        )
+    """Choose among the runs of one method on one task, for each target, choice of sources and seed."""
+    varied_keys = differing_keys(runs)
+    unplanned_points = {describe_settings(run, varied_keys) for run in runs if run.run_folder not in planned}
+    groups: dict[Hashable, list[ReportedRun]] = defaultdict(list)
+    for run in runs:
+        groups[run.targets, run.sources, run.seed].append(run)
+    picks = []
+    for candidates in groups.values():
+        run_by_point: dict[str, ReportedRun] = {}
+        for run in candidates:
+            first = run_by_point.setdefault(describe_settings(run, varied_keys), run)
+            if first is not run:
+                raise SemAlignError(
+                    f"{first.path} and {run.path} are the same run of {run.label}. Report only one of them."
+                )
+        best = max(reversed(candidates), key=lambda run: _selection_score(run, rule))
+        planned_point = planned[best.run_folder].point if best.run_folder in planned else ""
+        settings = {key: value for key, value in best.settings.items() if key not in varied_keys} | budgets
         picks.append(
-            Pick(chosen, point or describe(best, keys), _score(best, rule), len(rivals), sorted(unplanned - points))
+            Pick(
+                result=replace(best, settings=settings),
+                point=planned_point or describe_settings(best, varied_keys),
+                score=_selection_score(best, rule),
+                num_candidates=len(candidates),
+                missing_points=sorted(unplanned_points - run_by_point.keys()),
+            )
         )
     return picks
 
 
-def _score(result: ReportedRun, rule: str) -> float:
-    if result.measure != TARGET:
-        raise SemAlignError(f"{result.path} has no target to report, so its score would be the one that chose it.")
+def _selection_score(run: ReportedRun, rule: str) -> float:
+    if run.measure != TARGET_ACCURACY:
+        raise SemAlignError(
+            f"{run.path} was not evaluated on a target domain, so it would be selected and reported by the same "
+            "accuracy.\nReport it without --select, or run it with a target domain."
+        )
     if rule == "oracle":
-        return result.accuracy
-    if not result.held_out_accuracies:
-        raise SemAlignError(f"{result.path} has no held-out accuracy for each source. Run it with held-out images.")
-    return statistics.fmean(result.held_out_accuracies)
+        return run.accuracy
+    if not run.val_accuracies:
+        raise SemAlignError(
+            f"--select val needs the validation accuracy on each source domain, which {run.path} does not have.\n"
+            "Train it again with validation images, or report it without --select val."
+        )
+    return statistics.fmean(run.val_accuracies)
