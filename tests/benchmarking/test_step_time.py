@@ -1,4 +1,4 @@
-"""That the benchmark reads logs rightly. No speed is asserted."""
+"""The benchmark reads training logs correctly. No test asserts a speed."""
 
 import csv
 import shlex
@@ -20,13 +20,13 @@ def test_totals_come_from_the_running_means_across_epochs():
     assert list(read_steps(LOG.splitlines())) == [(2, 10, 2), (4, 14, 3), (6, 22, 5)]
 
 
-def test_a_program_that_would_go_on_is_stopped_and_one_that_ends_early_is_quoted():
+def test_a_program_that_keeps_running_is_stopped_and_one_that_ends_early_is_quoted():
     timing = time_command(f"printf {shlex.quote(LOG)}; sleep 600", warmup=2, steps=4)
-    assert (timing.seconds_per_step, timing.data_share) == pytest.approx((3, 0.25))
-    assert "It said: no such dataset" in refusal(time_command, "echo no such dataset", 1, 1)
+    assert (timing.seconds_per_step, timing.data_fraction) == pytest.approx((3, 0.25))
+    assert "Its last output was: no such dataset" in refusal(time_command, "echo no such dataset", 1, 1)
 
 
-def test_ours_beside_another_program(images, capsys):
+def test_a_trainer_is_timed_next_to_another_program(images, capsys):
     flags = ["--root", images, "--dataset-config-file", "configs/datasets/folder.yaml", "--trainers", "ERM"]
     flags += ["--repeats", 1, "--warmup", 2, "--steps", 4, "--format", "csv", "--engine", "builtin", "--sizes", 16]
     run("benchmark", *flags, "--other", "theirs", f"test -d {{output}} && printf {shlex.quote(LOG)}", *pairs(TINY))

@@ -1,1 +1,1 @@
-"""Measurements of SemAlign itself: the time of a training step, and the accuracy and time of `fit`."""
+"""Benchmarks of SemAlign itself: the time and GPU launches of a training step, and the accuracy and time of `fit`."""
