@@ -1,4 +1,4 @@
-"""Views of a batch, made on its device. Images are uint8, (images, 3, height, width).
+"""Data augmentation of whole batches, on the device that holds them. Images are uint8, (images, 3, height, width).
 
-Every image has its own random draws. They are made on the host, so that no operation waits for the GPU.
+Every image has its own random parameters. They are drawn on the CPU, so that no operation waits for the GPU.
 """

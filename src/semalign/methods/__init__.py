@@ -1,4 +1,8 @@
-"""One file for each method. A method knows no loop: it takes a batch and returns named losses."""
+"""The training methods, one file each, and the types that a new method is written with.
+
+A method holds no training loop: its `step` takes a `Batch` and returns named losses. Start at `Method`, or at
+docs/adding-a-method.md.
+"""
 
 from semalign.methods.base import Method
 from semalign.methods.ema import Teacher

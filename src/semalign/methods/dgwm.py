@@ -8,8 +8,22 @@ from semalign.methods.fixmatch import FixMatch
 from semalign.models.heads import Head
 
 
+class DGWM(FixMatch):
+    """FixMatch with domain-guided weight modulation: the head's weights are masked for each source domain."""
+
+    options = without(FixMatch.options, "CLASSIFIER")
+    needs_domains = True
+
+    def build_head(self) -> Head:
+        """Build the head that masks its weights."""
+        return ModulatedHead(self.backbone.width, self.num_classes)
+
+
 class ModulatedHead(Head):
-    """In training, the mean of a pass's features decides a soft mask on the weights. Testing uses no mask."""
+    """A linear head whose weights are soft-masked in training, by a mask computed from each group's mean feature.
+
+    Testing uses the weights without a mask.
+    """
 
     forward_is_training_only = True
 
@@ -30,6 +44,15 @@ class ModulatedHead(Head):
         self.to_rows = nn.Linear(width, classes)
 
     def forward(self, features: Tensor, noisy: bool = False) -> Tensor:
+        """Return the logits under each group's mask.
+
+        Args:
+            features: The features of one domain, (images, width), or of several, (groups, images, width).
+            noisy: Whether to give the mask's decoder Gaussian noise, rather than zeros, beside the domain's code.
+
+        Returns:
+            The logits, (..., images, classes).
+        """
         code = self.encoder(features.mean(-2, keepdim=True))
         noise = torch.randn_like(code) if noisy else torch.zeros_like(code)
         domain = self.decoder(torch.cat([code, noise], dim=-1))
@@ -37,12 +60,5 @@ class ModulatedHead(Head):
         return features @ (self.weight * mask).mT
 
     def sample(self, features: Tensor) -> Tensor:
+        """Return the logits under a noisy mask, which the losses are computed on."""
         return self(features, noisy=True)
-
-
-class DGWM(FixMatch):
-    options = without(FixMatch.options, "CLASSIFIER")
-    needs_domains = True
-
-    def build_head(self) -> Head:
-        return ModulatedHead(self.backbone.width, self.num_classes)

@@ -1,4 +1,4 @@
-"""FixMatch (Sohn et al., 2020) as ssdg-benchmark runs it, which is the paper's baseline."""
+"""FixMatch (Sohn et al., 2020) as ssdg-benchmark runs it, which is the SemAlign paper's baseline."""
 
 import torch
 
@@ -7,11 +7,15 @@ from semalign.methods.step import Batch, Step
 
 
 class FixMatch(Method):
+    """Trains the strong view to predict the weak view's confident pseudo-labels."""
+
     @property
     def title(self) -> str:
+        """The method's name in result tables, with "+ SC" if it uses the stochastic classifier."""
         return f"{super().title} + SC" if self.settings.get("CLASSIFIER") == "stochastic" else super().title
 
     def step(self, batch: Batch) -> Step:
+        """Return the supervised loss on the weak view and the consistency loss on the strong view."""
         with torch.no_grad():
             pseudo = self.pseudo_label(self.features(batch.weak))
         losses = self.settled({"supervised": self.supervised_loss(batch, self.features(batch.labeled(batch.weak)))})

@@ -1,4 +1,4 @@
-"""FullMatch (Chen et al., CVPR 2023): FixMatch with losses on the classes and the images that it ignores."""
+"""FullMatch (Chen et al., CVPR 2023): FixMatch with losses on the classes and the images that FixMatch ignores."""
 
 import torch
 
@@ -8,7 +8,10 @@ from semalign.methods.step import Batch, Step
 
 
 class FullMatch(Method):
+    """FixMatch with the entropy meaning loss and adaptive negative learning."""
+
     def step(self, batch: Batch) -> Step:
+        """Return FixMatch's two losses and the entropy meaning and adaptive negative losses, with k as a statistic."""
         with torch.no_grad():
             pseudo = self.pseudo_label(self.features(batch.weak))
         terms = self.settled({"supervised": self.supervised_loss(batch, self.features(batch.labeled(batch.weak)))})

@@ -1,1 +1,1 @@
-"""The networks that methods are made of."""
+"""The networks that methods are built from, and the `Classifier` that a trained model is stored as."""

@@ -1,4 +1,4 @@
-"""The trained model, free of the method that trained it."""
+"""The trained model as it is stored, evaluated and exported. It needs none of its training method's code."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -16,7 +16,17 @@ from semalign.models.ood import OODDetector
 
 
 class Classifier(nn.Module):
-    """From pixels (images, 3, height, width), on the scale 0 to 255, to logits."""
+    """A backbone with one linear layer, and the class names and preprocessing that prediction needs.
+
+    Args:
+        backbone: The feature extractor.
+        readout: The linear layer, from `Head.readout`.
+        class_names: The names of the classes, in the order of the logits.
+        fit: How an image is resized to the backbone's input: "whole" keeps all of it, and "crop" keeps its centre.
+        value_range: The (min, max) pixel values of high-bit-depth images that state no bit depth, or empty if unknown.
+        ood_detector: The out-of-distribution detector, which only models from `semalign fit` have.
+        interpolation: The resizing filter, "bilinear" or "bicubic".
+    """
 
     weight: Tensor
     bias: Tensor
@@ -44,22 +54,33 @@ class Classifier(nn.Module):
 
     @property
     def ood_detector(self) -> OODDetector | None:
+        """The out-of-distribution detector, or None if the model has none."""
         return self.doubt
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """Return the logits, (images, classes), of pixels from 0 to 255, (images, 3, height, width)."""
         return self.logits_of(self.backbone(pixels))
 
     def logits_of(self, features: Tensor) -> Tensor:
+        """Return the logits, (images, classes), of the backbone's features, (images, width)."""
         return F.linear(F.normalize(features, dim=1) if self.unit_features else features, self.weight, self.bias)
 
     def initialize_head(self, head: Head, class_names: Sequence[str]) -> int:
-        """Start a new head's rows from those of the classes with the same names. Returns how many it took."""
+        """Copy this model's weights into a new head, for the classes whose names both have.
+
+        Args:
+            head: The head to change.
+            class_names: The names of the new head's classes.
+
+        Returns:
+            The number of classes that were copied. It is 0 if `Head.start_from` declines the weights.
+        """
         rows = {row: self.class_names.index(name) for row, name in enumerate(class_names) if name in self.class_names}
         known = Readout(self.weight[list(rows.values())], self.bias[list(rows.values())], self.unit_features)
         return len(rows) if head.start_from(known, list(rows)) else 0
 
     def description(self) -> dict[str, Any]:
-        """Plain values that, with the state dict, rebuild this model."""
+        """Return the plain values from which `restore` rebuilds this model, together with its state dict."""
         return {
             "backbone": {key: value for key, value in asdict(self.backbone.spec).items() if value is not None},
             "classes": self.class_names,
@@ -73,13 +94,14 @@ class Classifier(nn.Module):
 
     @classmethod
     def restore(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> "Classifier":
-        with torch.random.fork_rng(devices=[]):  # loading a model is no reason to move the caller's generator
+        """Rebuild a model, in eval mode, from its `description` and its state dict."""
+        with torch.random.fork_rng(devices=[]):  # loading a model must not advance the caller's generator
             backbone = Backbone(BackboneSpec(**description["backbone"]))
         readout = Readout(tensors["weight"], tensors["bias"], description["unit_features"])
-        of_doubt = {name.removeprefix("doubt."): each for name, each in tensors.items() if name.startswith("doubt.")}
-        doubt = OODDetector(**of_doubt) if of_doubt else None
+        ood_tensors = {name.removeprefix("doubt."): each for name, each in tensors.items() if name.startswith("doubt.")}
+        detector = OODDetector(**ood_tensors) if ood_tensors else None
         classifier = cls(
-            backbone, readout, description["classes"], ood_detector=doubt, **description.get("preprocessing", {})
+            backbone, readout, description["classes"], ood_detector=detector, **description.get("preprocessing", {})
         )
         classifier.load_state_dict(tensors)
         return classifier.eval()

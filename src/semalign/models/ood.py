@@ -1,6 +1,6 @@
-"""When a fitted model is guessing, and when its images are not like those that it was fitted on.
+"""Out-of-distribution (OOD) detection for single images, and a domain-shift test for a set of images.
 
-Whether a set of images is from a new domain: whether they depart from the sources all in one direction.
+Both compare features with those of the source images, which the model was fitted on.
 """
 
 from collections import Counter
@@ -9,22 +9,36 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_LEAST_PROBABILITY = 0.5
+_MIN_PROBABILITY = 0.5  # a prediction below this is unsure
 
-_FEWEST_IMAGES = 10
-# What two images of a source may share, beyond what the sources span. Those of one class share more.
-_OF_ANY_TWO, _MORE_IN_A_CLASS = 0.12, 0.75
+_MIN_IMAGES = 10  # with fewer, no domain shift is reported
+# The mean dot product that the residuals of two images may have without a shift, as a fraction of a source residual's
+# mean squared length. Two images of the same class are more alike, so they are allowed more.
+_PAIR_ALLOWANCE = 0.12
+_SAME_CLASS_EXTRA_ALLOWANCE = 0.75
 
 
 class OODDetector(nn.Module):
-    """It takes the backbone's features and the model's logits. `fitting.trust` sets its limits."""
+    """Flags images that seem to belong to no known class, and predictions that are probably wrong.
 
-    centre: Tensor  # of the sources' unit features
-    prototypes: Tensor  # (any, width): the directions from there to each class, and to each class in each source
-    basis: Tensor  # (any, width): the directions in which the sources vary most
+    `semalign.fitting.calibration` computes its buffers and passes them by keyword. Their names are keys in checkpoints
+    and exports. The methods take the backbone's features, (images, width), and the model's logits, (images, classes).
+
+    Attributes:
+        centre: The mean of the sources' unit features, (width,).
+        prototypes: Unit directions from the centre to each class, and to each class in each source, (any, width).
+        basis: The principal components of the sources' features, (components, width).
+        least_logit: An image whose top logit is below this scalar is OOD.
+        least_cosine: An image whose cosine with the nearest prototype is below this scalar is OOD.
+        usual_remainder: The mean squared length of a source image's residual, a scalar.
+    """
+
+    centre: Tensor
+    prototypes: Tensor
+    basis: Tensor
     least_logit: Tensor
     least_cosine: Tensor
-    usual_remainder: Tensor  # its squared length
+    usual_remainder: Tensor
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()
@@ -32,19 +46,21 @@ class OODDetector(nn.Module):
             self.register_buffer(name, tensor)
 
     def cosines(self, features: Tensor) -> Tensor:
-        """With the nearest prototype."""
+        """Return each image's cosine similarity to its nearest prototype, (images,)."""
         return (F.normalize(self._centred(features), dim=1) @ self.prototypes.T).amax(1)
 
     def residuals(self, features: Tensor) -> Tensor:
-        """What the basis does not span."""
+        """Return the component of each centred feature that the principal components do not span, (images, width)."""
         centred = self._centred(features)
         return centred - centred @ self.basis.T @ self.basis
 
     def is_out_of_distribution(self, features: Tensor, logits: Tensor) -> Tensor:
+        """Return whether each image has too low a top logit or is too far from every prototype, (images,)."""
         return (logits.to(self.centre).amax(1) < self.least_logit) | (self.cosines(features) < self.least_cosine)
 
     def is_unsure(self, features: Tensor, logits: Tensor) -> Tensor:
-        is_probably_wrong = logits.to(self.centre).softmax(1).amax(1) < _LEAST_PROBABILITY
+        """Return whether each image is OOD or has a top probability below one half, (images,)."""
+        is_probably_wrong = logits.to(self.centre).softmax(1).amax(1) < _MIN_PROBABILITY
         return self.is_out_of_distribution(features, logits) | is_probably_wrong
 
     def _centred(self, features: Tensor) -> Tensor:
@@ -52,25 +68,32 @@ class OODDetector(nn.Module):
 
 
 class DomainShiftDetector:
-    """It keeps sums alone, so the images may be any number."""
+    """Tests whether a set of images is from a new domain, by whether their residuals point in a common direction.
 
-    def __init__(self, doubt: OODDetector) -> None:
-        self._doubt = doubt
-        self._sum, self._squares = torch.zeros(len(doubt.centre), dtype=torch.float64), 0.0
+    Call `add` for each batch, then read `has_shifted`. Only sums are kept, so memory does not grow with the images.
+    """
+
+    def __init__(self, detector: OODDetector) -> None:
+        self._detector = detector
+        self._residual_sum = torch.zeros(len(detector.centre), dtype=torch.float64)
+        self._squared_length_sum = 0.0
         self._class_sizes: Counter[int] = Counter()
 
     def add(self, features: Tensor, logits: Tensor) -> None:
-        residuals = self._doubt.residuals(features).cpu().double()
-        self._sum += residuals.sum(0)
-        self._squares += float(residuals.square().sum())
+        """Add a batch of images, given by their features, (images, width), and logits, (images, classes)."""
+        residuals = self._detector.residuals(features).cpu().double()
+        self._residual_sum += residuals.sum(0)
+        self._squared_length_sum += float(residuals.square().sum())
         self._class_sizes.update(logits.argmax(1).tolist())
 
     @property
     def has_shifted(self) -> bool:
+        """Whether the images so far show a domain shift. It is False for fewer than ten images."""
         sizes = self._class_sizes.values()
-        if (images := sum(sizes)) < _FEWEST_IMAGES:
+        if (images := sum(sizes)) < _MIN_IMAGES:
             return False
         pairs = images * (images - 1)
-        shared = (float(self._sum.square().sum()) - self._squares) / pairs
-        of_one_class = sum(size * (size - 1) for size in sizes) / pairs
-        return shared > (_OF_ANY_TWO + _MORE_IN_A_CLASS * of_one_class) * float(self._doubt.usual_remainder)
+        mean_dot_product = (float(self._residual_sum.square().sum()) - self._squared_length_sum) / pairs
+        same_class_fraction = sum(size * (size - 1) for size in sizes) / pairs
+        allowance = _PAIR_ALLOWANCE + _SAME_CLASS_EXTRA_ALLOWANCE * same_class_fraction
+        return mean_dot_product > allowance * float(self._detector.usual_remainder)

@@ -1,4 +1,4 @@
-"""timm's networks: building one, and where its parameters lie in it."""
+"""Build timm networks, and inspect them for self-attention and for the blocks that their parameters belong to."""
 
 import warnings
 from functools import cache
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from semalign.data.images.preprocessing import Size
 from semalign.errors import SemAlignError, first_line, unknown_name
 
-_WITH_THE_PREVIOUS = (99999,)  # as timm's own patterns say it
+_MERGE_WITH_PREVIOUS_GROUP = (99999,)  # the marker that timm's own `group_matcher` patterns use
 
 Architecture = dict[str, Any]  # the arguments of `timm.create_model`, and LayerNorm's `eps`
 
@@ -22,7 +22,17 @@ Architecture = dict[str, Any]  # the arguments of `timm.create_model`, and Layer
 def create_network(
     name: str, size: Size, architecture: Architecture | None = None, *, pretrained: bool | Path = False
 ) -> nn.Module:
-    """The one that timm knows by that name, unless an architecture is given. `pretrained` may be the weights' file."""
+    """Build a timm network without its classifier.
+
+    Args:
+        name: The timm name. If `architecture` is given, it is used only in error messages.
+        size: The input's (height, width), for networks that have a fixed input size.
+        architecture: The arguments to build the network from, in place of `name`.
+        pretrained: False for random weights, True to have timm download them, or the path of a weights file.
+
+    Raises:
+        SemAlignError: The name is unknown, or timm cannot build the network or load its weights.
+    """
     arguments: Architecture = dict(architecture or {"model_name": name})
     eps = arguments.pop("eps", None)
     if not timm.is_model(arguments["model_name"]) or ":" in arguments["model_name"]:
@@ -44,10 +54,37 @@ def create_network(
     return network
 
 
-class _WithoutWeights(TorchFunctionMode):
-    """Makes weights and buffers on the meta device, where they take no memory and no time to initialise.
+@cache
+def has_self_attention(name: str) -> bool:
+    """Return whether the timm network of that name has self-attention before its pooling."""
+    with _WithoutWeights(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        network = timm.create_model(name.partition(".")[0])
+    return any(_is_self_attention(layer) for layer in network.modules())
 
-    `torch.device("meta")` would move all tensors there, but timm reads the values of some while it builds a network.
+
+def blocks_to_output(network: Any) -> dict[str, int]:
+    """Return, by parameter name, the number of blocks between the parameter's own block and the output.
+
+    The last block has 0, and so do the layers after it.
+
+    Raises:
+        SemAlignError: timm does not divide this network into blocks.
+    """
+    patterns = network.group_matcher(coarse=False) if hasattr(network, "group_matcher") else None
+    if not isinstance(patterns, dict):
+        raise SemAlignError(
+            "timm does not divide this backbone into blocks, so it cannot be partly frozen or have layer-wise decay.\n"
+            "Set MODEL.BACKBONE.LAYER_DECAY 1, and MODEL.BACKBONE.TRAINED_BLOCKS -1 (train all) or 0 (freeze all)."
+        )
+    block_numbers = group_parameters(network, patterns | {"rest": [("", _MERGE_WITH_PREVIOUS_GROUP)]}, reverse=True)
+    last = max(block_numbers.values())
+    return {name: last - number for name, number in block_numbers.items()}
+
+
+class _WithoutWeights(TorchFunctionMode):
+    """Creates weights and buffers on the meta device, where they take no memory and no time to initialise.
+
+    `torch.device("meta")` would put all tensors there, but timm reads the values of some while it builds a network.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,27 +92,12 @@ class _WithoutWeights(TorchFunctionMode):
         return func(*args, **(kwargs or {}) | device)
 
 
-@cache
-def has_self_attention(name: str) -> bool:
-    """Whether a timm network has self-attention before its pooling."""
-    with _WithoutWeights(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-        network = timm.create_model(name.partition(".")[0])
-    return any(_is_self_attention(layer) for layer in network.modules())
-
-
 def _is_self_attention(layer: nn.Module) -> bool:
-    """It has heads, projects queries, or has timm's usual name. Channel attention, as in SE-Net, does none of that."""
+    """Return whether a layer has attention heads, projects queries, or has timm's standard class name for attention.
+
+    Channel attention, as in SE-Net, has none of these.
+    """
     if type(layer).__module__.startswith("timm.layers.attention_pool"):
         return False
-    parts = ("num_heads", "q", "qk", "qkv", "qkv_proj", "to_query")
-    return type(layer).__name__ == "Attention" or any(hasattr(layer, part) for part in parts)
-
-
-def blocks_to_output(network: Any) -> dict[str, int]:
-    """By parameter, the number of blocks between its own and the output. What follows the last block is part of it."""
-    patterns = network.group_matcher(coarse=False) if hasattr(network, "group_matcher") else None
-    if not isinstance(patterns, dict):
-        raise SemAlignError("timm does not divide this backbone into blocks. Train it whole at one rate, or freeze it.")
-    places = group_parameters(network, patterns | {"rest": [("", _WITH_THE_PREVIOUS)]}, reverse=True)
-    last = max(places.values())
-    return {name: last - place for name, place in places.items()}
+    attributes = ("num_heads", "q", "qk", "qkv", "qkv_proj", "to_query")
+    return type(layer).__name__ == "Attention" or any(hasattr(layer, attribute) for attribute in attributes)

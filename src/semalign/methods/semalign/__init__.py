@@ -1,4 +1,4 @@
-"""SemAlign: its step (`method`), its prompts and prototypes, and its extra augmentations (`restyle`)."""
+"""The SemAlign method: its step (`method`), class prototypes (`prototypes`) and extra augmentations (`restyle`)."""
 
 from semalign.methods.semalign.method import SemAlign
 

@@ -1,6 +1,7 @@
-"""Hugging Face vision models, rebuilt as the timm networks that compute the same features.
+"""Convert Hugging Face vision models to the timm networks that compute the same features.
 
-transformers renames its tensors between releases, and timm does not: a stored model must open with any later one.
+transformers renames its tensors between releases and timm does not, so a model that is stored in timm's form still
+opens after an upgrade.
 """
 
 import math
@@ -64,54 +65,97 @@ _RENAMINGS = [
     (r"^head\.layernorm", "attn_pool.norm"),
     (r"^head\.mlp", "attn_pool.mlp"),
 ]
-_NOT_OF_THE_FEATURES = re.compile(
+# Tensors that the image features do not depend on: classifiers, poolers, projections and the text encoder.
+_UNUSED_TENSORS = re.compile(
     r"(fc|classifier|head|pooler|text_model|text_projection|visual_projection)\.|logit_|embeddings\.(mask|position_ids)"
 )
 
 
 def is_hugging_face(backbone: str) -> bool:
+    """Return whether a backbone name is a Hugging Face id or a local path, rather than a timm name."""
     return not timm.is_model(backbone) and ("/" in backbone or is_local(backbone))
 
 
 def model_type_of(model: str) -> str:
+    """Return the `model_type` in a model's config.json, without any "_vision_model" suffix, or "" if it has none."""
     return (
         read_model_json(model, "config.json", "MODEL.BACKBONE.NAME").get("model_type", "").removesuffix("_vision_model")
     )
 
 
 def architecture_of(model: str) -> Architecture:
-    import transformers  # seconds to import; it knows the values that a config.json leaves out
+    """Return the arguments that build the timm equivalent of a Hugging Face model.
+
+    Args:
+        model: A Hugging Face id or a local folder.
+
+    Raises:
+        SemAlignError: Its config.json is missing or unreadable, or describes an unsupported architecture.
+    """
+    import transformers  # slow to import, but it knows the defaults that a config.json leaves out
 
     kind = model_type_of(model)
     if not kind:
         raise SemAlignError(
-            f"The backbone {model} is no timm name, and has no config.json of a Hugging Face model.\n"
-            "Check the name, or name a local copy."
+            f"The backbone {model} is not a timm name, and has no config.json of a Hugging Face model.\n"
+            "Check the name, or give --backbone a local folder that holds the model."
         )
     if kind in ("resnet", *_TRANSFORMERS):
-        written = read_model_json(model, "config.json")
+        raw_config = read_model_json(model, "config.json")
         try:
-            config = transformers.AutoConfig.for_model(**written.get("vision_config", {}) | _vision_type(written))
+            config = transformers.AutoConfig.for_model(
+                **raw_config.get("vision_config", {}) | _vision_overrides(raw_config)
+            )
         except (TypeError, ValueError) as error:
             raise SemAlignError(f"Cannot read the config.json of {model}: {first_line(error)}.") from None
-        if architecture := _resnet(config) if kind == "resnet" else _transformer(kind, config):
+        architecture = _resnet(config) if kind == "resnet" else _transformer(kind, config)
+        if architecture:
             return architecture
     raise SemAlignError(
-        f"{model} is a Hugging Face model ({kind}) that we cannot rebuild. Give --backbone its name in timm.\n"
-        "We take the usual ResNet, ViT and DINOv2, and the image towers of CLIP and SigLIP."
+        f"{model} is a Hugging Face model ({kind}) that SemAlign cannot rebuild. Give --backbone its name in timm.\n"
+        "The supported models are the standard ResNet, ViT and DINOv2, and the image encoders of CLIP and SigLIP."
     )
 
 
-def _vision_type(written: dict[str, Any]) -> dict[str, Any]:
-    """The whole config of a model with one tower; else what makes its `vision_config` one."""
-    kind = written["model_type"]
-    return {"model_type": f"{kind}_vision_model"} if kind in ("clip", "siglip") else written
+def convert_to_timm(tensors: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
+    """Convert a state dict from transformers, timm or torchvision to the names and shapes of a timm network.
+
+    Args:
+        tensors: The content of a weights file.
+        network: The timm network to load them into. Position embeddings are resampled to its input size.
+
+    Returns:
+        A state dict for `network`, without the tensors that the image features do not depend on.
+    """
+    own_names = network.state_dict().keys()
+    renamed = {name if name in own_names else _renamed(name): tensor for name, tensor in tensors.items()}
+    found = {name: tensor for name, tensor in renamed.items() if name in own_names or not _UNUSED_TENSORS.match(name)}
+    # timm fuses the query, key and value of self-attention, but keeps the query of attention pooling apart.
+    for name in [name for name in found if ".q_part." in name]:
+        parts = [found.pop(name.replace("q_part", f"{part}_part")) for part in "qkv"]
+        found[name.replace("q_part", "qkv")] = torch.cat(parts)
+    for name in [name for name in found if name.startswith("attn_pool.qkv.")]:
+        query, *key_and_value = found.pop(name).chunk(3)
+        found |= {name.replace("qkv", "q"): query, name.replace("qkv", "kv"): torch.cat(key_and_value)}
+    if "pos_embed" in found and "pos_embed" not in tensors:
+        found |= _convert_tokens(network, found)
+    elif "pos_embed" in found and isinstance(network, VisionTransformer):  # timm's own file, perhaps for another size
+        found["pos_embed"] = _resampled_as_in_timm(network, found["pos_embed"])
+    return found
+
+
+def _vision_overrides(raw_config: dict[str, Any]) -> dict[str, Any]:
+    """Return what to merge into `vision_config`: its model type for CLIP and SigLIP, or else the whole config."""
+    kind = raw_config["model_type"]
+    return {"model_type": f"{kind}_vision_model"} if kind in ("clip", "siglip") else raw_config
 
 
 def _resnet(config: Any) -> Architecture | None:
     name = _RESNETS.get((config.layer_type, *config.depths))
-    is_usual = config.hidden_act == "relu" and not (config.downsample_in_first_stage or config.downsample_in_bottleneck)
-    return {"model_name": name} if name and is_usual else None
+    is_standard = config.hidden_act == "relu" and not (
+        config.downsample_in_first_stage or config.downsample_in_bottleneck
+    )
+    return {"model_name": name} if name and is_standard else None
 
 
 def _transformer(kind: str, config: Any) -> Architecture | None:
@@ -123,32 +167,12 @@ def _transformer(kind: str, config: Any) -> Architecture | None:
         "embed_dim": config.hidden_size,
         "depth": config.num_hidden_layers,
         "num_heads": config.num_attention_heads,
-        # timm rounds the hidden width down, so the half keeps a ratio such as 4304 / 1152 from losing a unit.
+        # timm rounds the hidden width down, so add 0.5 to keep a ratio such as 4304 / 1152 from losing a unit.
         "mlp_ratio": config.mlp_ratio if kind == "dinov2" else (config.intermediate_size + 0.5) / config.hidden_size,
         "qkv_bias": getattr(config, "qkv_bias", True),
         "act_layer": _ACTIVATIONS[config.hidden_act],
         "eps": config.layer_norm_eps,
     }
-
-
-def convert_to_timm(tensors: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
-    """A file's tensors of the features, whether transformers, timm or torchvision wrote it."""
-    own_names = network.state_dict().keys()
-    renamed = {name if name in own_names else _renamed(name): tensor for name, tensor in tensors.items()}
-    found = {
-        name: tensor for name, tensor in renamed.items() if name in own_names or not _NOT_OF_THE_FEATURES.match(name)
-    }
-    for name in [name for name in found if ".q_part." in name]:
-        parts = [found.pop(name.replace("q_part", f"{part}_part")) for part in "qkv"]
-        found[name.replace("q_part", "qkv")] = torch.cat(parts)
-    for name in [name for name in found if name.startswith("attn_pool.qkv.")]:
-        query, *key_and_value = found.pop(name).chunk(3)
-        found |= {name.replace("qkv", "q"): query, name.replace("qkv", "kv"): torch.cat(key_and_value)}
-    if "pos_embed" in found and "pos_embed" not in tensors:
-        found |= _tokens_for(network, found)
-    elif "pos_embed" in found and isinstance(network, VisionTransformer):  # timm's own file, perhaps for another size
-        found["pos_embed"] = _resampled_as_in_timm(network, found["pos_embed"])
-    return found
 
 
 def _resampled_as_in_timm(network: Any, positions: Tensor) -> Tensor:
@@ -164,8 +188,8 @@ def _renamed(name: str) -> str:
     return name
 
 
-def _tokens_for(network: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The learned tokens in timm's shapes, with the positions resampled to the network's grid as transformers does."""
+def _convert_tokens(network: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Reshape the class token and position embeddings for timm, resampling the positions as transformers does."""
     width = tensors["pos_embed"].shape[-1]
     tokens = {name: each.view(1, -1, width) for name, each in tensors.items() if name in ("pos_embed", "cls_token")}
     side = math.isqrt(tokens["pos_embed"].shape[1] - network.num_prefix_tokens)

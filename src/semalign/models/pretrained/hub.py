@@ -1,9 +1,10 @@
-"""The files of a Hugging Face model, which is a local folder or an id on the hub. Every download goes through here.
+"""Get the files of a Hugging Face model, from a local folder or from the hub. Every hub download goes through here.
 
-A file is present, absent or unknown. It is absent only if the hub has answered 404 for it, now or earlier. If we cannot
-find out, we refuse: a default in its place would change the run in silence. What the cache knows is never asked again.
+A file is present, absent or unknown. It is absent only if the hub has answered 404 for it, in this run or an earlier
+one. If that cannot be found out, an error is raised, because using a default instead would silently change the run.
+The hub is never asked about a file that the cache knows.
 
-A `key` is the setting that names the model. A refusal offers it as the way to use a local copy.
+`key` is always the config key that names the model. Error messages offer it as the way to use a local copy.
 """
 
 import os
@@ -31,11 +32,24 @@ T = TypeVar("T")
 
 
 def is_local(model: str) -> bool:
+    """Return whether a model name is the path of an existing file or folder."""
     return os.path.exists(Path(model).expanduser())  # noqa: PTH110 (Path.exists raises on an overlong name)
 
 
 def model_file(model: str, name: str, key: str = _WEIGHTS_KEY) -> Path | None:
-    """The file's path on this machine, or None if the model has no such file."""
+    """Return the local path of one of a model's files, downloading it if necessary.
+
+    Args:
+        model: A Hugging Face id or a local folder.
+        name: The name of the file, such as "config.json".
+        key: The config key that an error message tells the user to set.
+
+    Returns:
+        The path, or None if the model has no such file.
+
+    Raises:
+        SemAlignError: The file is not cached, and the hub cannot serve it or say that it is absent.
+    """
     if is_local(model):
         path = Path(model).expanduser() / name
         return path if path.is_file() else None
@@ -52,12 +66,15 @@ def model_file(model: str, name: str, key: str = _WEIGHTS_KEY) -> Path | None:
 
 
 def first_file(model: str, names: Sequence[str] = WEIGHT_FILES, key: str = _WEIGHTS_KEY) -> Path | None:
-    """One of several files that hold the same content. If one is cached, the hub is not asked for the others."""
+    """Return the path of the first of several alternative files that the model has, or None.
+
+    If one of them is cached, that one is returned, and the hub is not asked about the others.
+    """
     return cached_file(model, names) or next(filter(None, (model_file(model, name, key) for name in names)), None)
 
 
 def cached_file(model: str, names: Sequence[str] = WEIGHT_FILES) -> Path | None:
-    """The first of these files that has been downloaded."""
+    """Return the first of these files that is in the hub's cache, or None. For a local model it is always None."""
     if is_local(model):
         return None
     with suppress(HFValidationError):  # the name is no hub id
@@ -68,18 +85,20 @@ def cached_file(model: str, names: Sequence[str] = WEIGHT_FILES) -> Path | None:
 
 
 def read_model_json(model: str, name: str, key: str = _WEIGHTS_KEY) -> dict[str, Any]:
-    """The content of one of the model's JSON files. It is empty if the model has no such file."""
+    """Return the content of one of a model's JSON files, or an empty dict if the model has no such file."""
     path = model_file(model, name, key)
     return read_json(path, limits.RESULT_BYTES) if path else {}
 
 
 def _download(model: str, name: str) -> Path | None:
+    """Download a file, or return None if the hub answers that the model has no such file."""
     try:
-        # `hf_hub_download` retries a failing hub for minutes, so we first ask for the file's size, once.
-        url, seconds = hf_hub_url(model, name), constants.HF_HUB_ETAG_TIMEOUT
-        size = _within("HF_HUB_ETAG_TIMEOUT", lambda: get_hf_file_metadata(url, timeout=seconds + 1)).size
+        # `hf_hub_download` retries a failing hub for minutes, so first ask for the file's size, without retries.
+        url = hf_hub_url(model, name)
+        seconds = constants.HF_HUB_ETAG_TIMEOUT
+        size = _with_deadline("HF_HUB_ETAG_TIMEOUT", lambda: get_hf_file_metadata(url, timeout=seconds + 1)).size
         if size and size <= _SMALL_FILE_BYTES:
-            return Path(_within("HF_HUB_DOWNLOAD_TIMEOUT", lambda: hf_hub_download(model, name)))
+            return Path(_with_deadline("HF_HUB_DOWNLOAD_TIMEOUT", lambda: hf_hub_download(model, name)))
         return Path(hf_hub_download(model, name))  # a slow link may need any time, and a broken transfer is resumed
     except Exception as error:
         response: Any = getattr(error, "response", None)
@@ -91,10 +110,10 @@ def _download(model: str, name: str) -> Path | None:
         return None
 
 
-def _within(timeout_name: str, request: Callable[[], T]) -> T:
-    """Give up on a request after the seconds that this variable of the hub's allows.
+def _with_deadline(timeout_name: str, request: Callable[[], T]) -> T:
+    """Run a request, and give up after the seconds in the `huggingface_hub` constant named `timeout_name`.
 
-    That takes a thread: a socket's timeout does not cover DNS or retries, and starts again for each address of a host.
+    That needs a thread: a socket's timeout does not cover DNS or retries, and starts again for each address of a host.
     """
     seconds = getattr(constants, timeout_name)
     answer: Future[T] = Future()
@@ -113,7 +132,7 @@ def _within(timeout_name: str, request: Callable[[], T]) -> T:
 
 
 def _remember_absent(model: str, name: str, commit: str) -> None:
-    """Leave the marker that `try_to_load_from_cache` reads, beside the revision of the model that is cached."""
+    """Write the "absent" marker that `try_to_load_from_cache` reads, for the cached revision of the model."""
     folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=model, repo_type="model"))
     revision = folder / "refs/main"
     with suppress(OSError):  # the cache is read-only, or no revision is known yet: the hub is asked again next time
@@ -126,6 +145,7 @@ def _remember_absent(model: str, name: str, commit: str) -> None:
 
 
 def _reason_and_cure(error: Exception) -> tuple[str, str]:
+    """Return why a download failed and what to do about it, as two clauses for the error message."""
     if isinstance(error, HFValidationError):
         return "that is neither a local file or folder nor a Hugging Face id", "Check the name"
     if isinstance(error, OfflineModeIsEnabled):
@@ -136,7 +156,7 @@ def _reason_and_cure(error: Exception) -> tuple[str, str]:
             return first_line(error), f"Make sure that {constants.HF_HUB_CACHE} can be written"
         return (
             f"it is not cached, and the connection to the hub failed ({first_line(error)})",
-            "Check the network; to work offline, run once where there is one and copy or share HF_HOME",
+            "Check the network; to work offline, run once on a connected machine and copy or share its HF_HOME",
         )
     message = escape_for_terminal(response.headers.get("X-Error-Message", ""))[:200].rstrip(".")
     reason = f"the hub answered {response.status_code}" + (f" ({message})" if message else "")
@@ -145,5 +165,5 @@ def _reason_and_cure(error: Exception) -> tuple[str, str]:
     if isinstance(error, RepositoryNotFoundError) or response.status_code in (401, 403, 404):
         return f"there is no such local folder, and {reason}", f"Check the name; for a private model, {_LOG_IN}"
     if response.status_code == 429:
-        return reason, f"That is its rate limit. Wait a few minutes, {_LOG_IN}"
+        return reason, f"You have hit its rate limit. Wait a few minutes, {_LOG_IN}"
     return reason, "Try again later"
