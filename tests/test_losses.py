@@ -40,8 +40,8 @@ def test_alignment_and_contrast_divide_by_all_images(mask):
     assert losses.contrast(SIMILARITY, LABELS, mask) == pytest.approx(((1 - 0.5 - 0.1) + (1 - 0 + 0.3)) / 3)
 
 
-def test_gradients_flow_through_the_entropy_level():
-    """A numerical derivative sees the level move, so it would disagree with a detached one."""
+def test_gradients_flow_through_the_target_of_the_entropy_meaning_loss():
+    """A numerical derivative sees the target move, so it would disagree with a detached one."""
     strong = STRONG.double().log().requires_grad_()
     assert torch.autograd.gradcheck(lambda logits: losses.entropy_meaning(WEAK.log(), logits, 3, 0.95), strong)
 

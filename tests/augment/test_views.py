@@ -73,13 +73,15 @@ def test_autocontrast_is_pillows_but_for_its_rounding_of_whole_levels():
 
 
 def test_translation_and_flip():
-    shares = torch.tensor([0, 0.3, 0.8, 1])
-    windows = [(round(9 * (1 - share)), round(7 * share)) for share in shares.tolist()]
+    fractions = torch.tensor([0, 0.3, 0.8, 1])
+    windows = [(round(9 * (1 - fraction)), round(7 * fraction)) for fraction in fractions.tolist()]
     expected = [
         image.resize((81, 63), Image.Resampling.BILINEAR).crop((left, top, left + 72, top + 56))
         for image, (left, top) in zip(PHOTOS, windows, strict=True)
     ]
-    assert (geometry.enlarge_and_crop(as_batch(PHOTOS), shares, 1 - shares).int() - as_batch(expected)).abs().max() <= 1
+    assert (
+        geometry.enlarge_and_crop(as_batch(PHOTOS), fractions, 1 - fractions).int() - as_batch(expected)
+    ).abs().max() <= 1
     assert torch.equal(geometry.flip(as_batch(PHOTOS)), as_batch([ImageOps.mirror(image) for image in PHOTOS]))
 
 

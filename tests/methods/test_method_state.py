@@ -86,7 +86,7 @@ def test_freematch_learns_and_resumes(images, tmp_path, engine):
     assert same_weights(tmp_path / "whole", tmp_path / "broken")
 
 
-def test_pseudo_labels_take_a_threshold_for_each_class_and_can_be_divided():
+def test_pseudo_labels_take_a_threshold_for_each_class_and_can_be_sliced():
     pseudo = PseudoLabels(torch.tensor([[[0.7, 0.3], [0.7, 0.3], [0.2, 0.8]]]).log(), torch.tensor([0.6, 0.9]))
     part = Batch(labels=torch.zeros(1, 1), scale=1).unlabeled(pseudo)
     assert (pseudo.mask.tolist(), part.mask.tolist()) == ([[True, True, False]], [[True, False]])

@@ -49,7 +49,7 @@ def semalign_and_batch(changes=None):
     return method, Batch(torch.randint(7, (3, 4)), 3, weak=weak, strong=weak | 1)
 
 
-def test_settling_the_weak_views_terms_early_changes_no_gradient():
+def test_backpropagating_the_weak_views_terms_early_changes_no_gradient():
     whole, batch = semalign_and_batch()
     early = copy.deepcopy(whole.double())
     early.backpropagate = torch.Tensor.backward
@@ -80,16 +80,16 @@ def test_semaligns_step_against_its_equations():
     supervised = sum(F.cross_entropy(sampled(h[:4]), y) for h, y in zip(weak, batch.labels, strict=True))
     strong = torch.cat([sampled(method.backbone(images)) for images in batch.strong])
     logits = cosines(torch.cat(weak), method.head.weight) / 0.05
-    confidence, guesses = logits.softmax(1).max(1)
+    confidence, predictions = logits.softmax(1).max(1)
     threshold = method.settings.CONF_THRE
     kept = [i for i in range(24) if confidence[i] >= threshold]
     text, (down, _, up) = method.prototypes.embeddings, method.prototypes.autoencoder
     refined = F.normalize(0.1 * up(down(text).relu()) + 0.9 * text)
     z, k = cosines(torch.cat(weak), refined), losses.adaptive_k(logits, strong)
     means = {
-        "unsupervised": sum(-strong[i].log_softmax(0)[guesses[i]] for i in kept) / 24,
-        "alignment": sum(-(z[i] / 0.05).log_softmax(0)[guesses[i]] for i in kept) / 24,
-        "contrast": sum(1 - z[i, guesses[i]] + z[i, torch.arange(7) != guesses[i]].mean() for i in kept) / 24,
+        "unsupervised": sum(-strong[i].log_softmax(0)[predictions[i]] for i in kept) / 24,
+        "alignment": sum(-(z[i] / 0.05).log_softmax(0)[predictions[i]] for i in kept) / 24,
+        "contrast": sum(1 - z[i, predictions[i]] + z[i, torch.arange(7) != predictions[i]].mean() for i in kept) / 24,
         "orthogonality": sum((refined[a] @ refined[b]) ** 2 for a in range(7) for b in range(7) if a != b) / 42,
         "entropy_meaning": losses.entropy_meaning(logits, strong, k, threshold),
         "adaptive_negative": losses.adaptive_negative(logits, strong, k, threshold),
@@ -128,8 +128,14 @@ def test_each_switch_removes_its_term_alone(switch, term):
     ],
 )
 def test_each_open_choice_has_an_effect(key, value, term):
-    default, chosen = (m.step(b).losses[term] for m, b in map(semalign_and_batch, [{}, {key: value}]))
-    assert default != chosen
+    def loss_with(changes):
+        method, batch = semalign_and_batch(changes)
+        return method.step(batch).losses[term].item()
+
+    default, chosen = loss_with({}), loss_with({key: value})
+    assert loss_with({}) == default  # otherwise random draws, or a NaN, would pass for an effect
+    assert math.isfinite(chosen)
+    assert chosen != default
 
 
 def test_unlabeled_only_gives_the_unsupervised_terms_of_a_batch_without_labeled_images():
@@ -161,7 +167,7 @@ def test_keep_rate_pseudo_label_accuracy_and_edu_count_unlabeled_images_only():
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("benchmark", BENCHMARKS.values(), ids=lambda each: each.key)
 @pytest.mark.parametrize("trainer", TRAINERS)
-def test_every_trainer_on_every_benchmark_under_both_hosts(miniatures, tmp_path, trainer, benchmark, engine):
+def test_every_trainer_on_every_benchmark_under_both_engines(miniatures, tmp_path, trainer, benchmark, engine):
     changes = confident(trainer) | {"DATASET.NAME": benchmark.name, "DATASET.TARGET_DOMAINS": benchmark.domains[0]}
     changes |= {"DATASET.NUM_LABELED": 3 * benchmark.num_classes, "TRAIN.MAX_STEPS": 2}
     result = train(
@@ -185,6 +191,15 @@ def test_two_classes_any_number_of_sources_and_a_small_domain(tmp_path, adain_we
 def test_fbcsa_where_a_domain_lacks_a_class(own_images, tmp_path):
     shutil.rmtree(own_images / "a/cat")
     assert 0 < train(own_images, tmp_path / "run", confident("FBCSA"))["history"][-1]["loss_conformity"] < math.inf
+
+
+def test_fbcsa_gives_a_missing_class_the_other_domains_prototype():
+    cfg = config("", {"TRAINER.NAME": "FBCSA"})
+    method = find_method("FBCSA")(build_backbone(cfg), ["cat", "dog"], cfg)
+    plain = torch.randint(256, (2, 4, 3, 16, 16), dtype=torch.uint8)
+    method.before_epoch([Batch(torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1]]), 2, plain=plain)])
+    assert method.prototypes[1, 0].norm() > 0
+    torch.testing.assert_close(method.prototypes[0, 0], method.prototypes[1, 0])
 
 
 def test_adains_weights_are_needed_for_style_alone(own_images, tmp_path):
@@ -215,9 +230,9 @@ def test_no_true_label_of_an_unlabeled_image_changes_the_weights(images, tmp_pat
     changes = confident(trainer) | {"OPTIM.MAX_EPOCH": 1}
     honest = train(images, tmp_path / "honest", changes)
     dataset = read_dataset(config(images))
-    wrong = [item._replace(label=3) for item in dataset.split.unlabeled]  # no class, so no guess is right
+    wrong = [item._replace(label=3) for item in dataset.split.unlabeled]  # no class, so no prediction is correct
     lying = replace(dataset, split=Split(dataset.split.labeled, wrong, "generated"))
-    monkeypatch.setattr(trainer, "read_dataset", lambda _: lying)
+    monkeypatch.setattr("semalign.training.trainer.read_dataset", lambda _: lying)
     lied_to = train(images, tmp_path / "lied_to", changes)
     assert same_weights(tmp_path / "honest", tmp_path / "lied_to")
     assert trainer == "ERM" or honest["history"][0]["edu"] != lied_to["history"][0]["edu"]

@@ -3,8 +3,8 @@
 fixtures/pinned_losses.json was written by that release: this file, as first committed, was run as a script with the
 release on PYTHONPATH. Never write it again from newer code. A failure here means that the mathematics has changed.
 
-All is in float64, so that the numbers hold on any CPU. The batches and the first weights of the backbone and of AdaIN
-are made here, so that no sampler, augmentation or version of timm has a say in them.
+All is in float64, so that the numbers hold on any CPU. The batches and the initial weights of the backbone and of
+AdaIN are made here, so that no sampler, augmentation or version of timm affects them.
 """
 
 import json
@@ -60,7 +60,7 @@ def write_adain(root):
 
 
 def fixed_batch(number, unlabeled):
-    """Each group has one labeled image of each class. The views are noisy copies of one blocky picture."""
+    """Each group has one labeled image of each class. The views are noisy copies of one blocky image."""
     rng = np.random.RandomState(number)
     plain = rng.randint(40, 216, (GROUPS, CLASSES + unlabeled, 3, 4, 4)).repeat(SIDE // 4, 3).repeat(SIDE // 4, 4)
     weak, strong = (plain + rng.randint(-reach, reach, plain.shape) for reach in (4, 12))
@@ -89,14 +89,14 @@ def take_steps(case, root):
     try:
         method, optimizers = build(case, root)
         method.before_epoch([fixed_batch(STEPS, unlabeled=0)])
-        figures = []
+        steps = []
         for number in range(STEPS):
             step = method.step(fixed_batch(number, UNLABELED if method.uses_unlabeled else 0))
             optimizers.minimize(sum(step.losses.values()))
-            figures.append({name: float(f"{loss.item():.10g}") for name, loss in step.losses.items()})
+            steps.append({name: float(f"{loss.item():.10g}") for name, loss in step.losses.items()})
             if step.pseudo_labels:
-                figures[-1]["kept"] = int(step.pseudo_labels.mask.sum())
-        return figures
+                steps[-1]["kept"] = int(step.pseudo_labels.mask.sum())
+        return steps
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -112,7 +112,7 @@ def test_the_losses_are_the_releases(case, root):
     assert take_steps(case, root) == [pytest.approx(step, rel=1e-6) for step in pinned]
 
 
-def test_every_pinned_term_counts_and_every_mask_keeps_a_part():
+def test_every_pinned_loss_is_positive_and_every_mask_keeps_some_images():
     for case, steps in json.loads(PINNED.read_text()).items():
         assert all(any(step[name] > 0 for step in steps) for name in steps[0]), case
         assert case == "ERM" or all(0 < step["kept"] < GROUPS * (CLASSES + UNLABELED) for step in steps), case

@@ -29,6 +29,15 @@ def test_a_hugging_face_resnet_gives_its_own_features(tmp_path):
     assert "do not fit resnet10t" in refusal(build_backbone, config("", changes))
 
 
+def test_missing_and_unexpected_tensors_are_counted_and_named(tmp_path):
+    tensors = create_network("test_resnet", (16, 16)).state_dict()
+    tensors["one"], tensors["two"] = tensors.pop("bn1.bias"), torch.zeros(1)
+    save_file(tensors, tmp_path / "model.safetensors")
+    changes = {"MODEL.BACKBONE.PRETRAINED": True, "MODEL.BACKBONE.WEIGHTS": tmp_path / "model.safetensors"}
+    message = refusal(build_backbone, config("", changes))
+    assert "1 missing tensor (bn1.bias) and 2 unexpected tensors (one, two)" in message
+
+
 def test_without_the_network_the_model_and_the_key_are_named(images, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -114,7 +123,7 @@ def test_a_local_copy_of_timms_weights_is_resized_as_timm_does_it(tmp_path, name
         ("resnet18 convnext_atto seresnet50 resnest14d resnet50_clip convformer_s18", "sgd"),
     ],
 )
-def test_self_attention_decides_the_rates_and_channel_attention_or_pooling_does_not(names, optimizer):
+def test_self_attention_decides_the_optimizer_and_channel_attention_or_pooling_does_not(names, optimizer):
     state = torch.get_rng_state()
     known = list(filter(timm.is_model, names.split()))  # older releases of timm have no NaFlex
     chosen = {name: config("", PRETRAINED | {"MODEL.BACKBONE.NAME": name}).OPTIM.NAME for name in known}
@@ -122,7 +131,7 @@ def test_self_attention_decides_the_rates_and_channel_attention_or_pooling_does_
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_cut_weights_in_the_hubs_cache_are_named(images, tmp_path, monkeypatch):
+def test_truncated_weights_in_the_hubs_cache_are_named(images, tmp_path, monkeypatch):
     model = tmp_path / "hub/models--microsoft--resnet-18"
     for path, content in [("refs/main", "0" * 40), (f"snapshots/{'0' * 40}/model.safetensors", "cut")]:
         (model / path).parent.mkdir(parents=True)

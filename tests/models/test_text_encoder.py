@@ -5,11 +5,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from support import STUDY, config, make_folder, refusal, train
 from torch.nn import functional as F
 
 from semalign.config.keys import TEMPLATES
-from semalign.errors import SemAlignError
 from semalign.methods.semalign import SemAlign
 from semalign.methods.semalign.prototypes import text_prototypes
 from semalign.models.prompts import class_prompts
@@ -79,7 +79,7 @@ def test_text_is_encoded_once_and_a_cold_cache_changes_no_result(tiny_clip, imag
     assert cold["text_encoder"].startswith(f"{tiny_clip[0].name} (sha256:")
 
 
-def test_text_that_is_too_long_is_named(tiny_clip, said):
+def test_truncated_prompts_get_a_warning(tiny_clip, said):
     class_embeddings(str(tiny_clip[0]), PROMPTS | {"fox": ["a fox " * 100]})
     assert "The text of fox is too long" in said()
 
@@ -93,18 +93,26 @@ def test_openais_package(tmp_path):
     assert torch.allclose(class_embeddings(str(tmp_path / "a.pt"), PROMPTS), F.normalize(expected), atol=1e-5)
 
 
-def test_a_real_sentence_encoder_knows_what_is_alike():
-    try:
-        rows = class_embeddings(
-            "sentence-transformers/all-MiniLM-L6-v2", class_prompts(["dog", "puppy", "guitar"], TEMPLATES, "")
-        )
-    except SemAlignError:
-        pytest.skip("all-MiniLM-L6-v2 cannot be downloaded")
+@pytest.fixture
+def minilm():
+    """The id of a real sentence encoder. Only the hub's own client runs here, so no fault in SemAlign can skip."""
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer_files = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.txt"]
+    for name in ["config.json", "model.safetensors", *tokenizer_files]:
+        try:
+            hf_hub_download(model, name)
+        except Exception as error:  # the network's errors differ between the client's versions
+            pytest.skip(f"the hub cannot serve {name} of {model}: {type(error).__name__}")
+    return model
+
+
+def test_a_real_sentence_encoder_embeds_similar_classes_close_together(minilm):
+    rows = class_embeddings(minilm, class_prompts(["dog", "puppy", "guitar"], TEMPLATES, ""))
     assert rows.shape == (3, 384)
     assert rows[0] @ rows[1] > rows[0] @ rows[2] + 0.2
 
 
-def test_an_encoder_that_cannot_be_had(tmp_path, monkeypatch):
+def test_an_encoder_that_cannot_be_loaded_is_refused(tmp_path, monkeypatch):
     assert "TRAINER.SEMALIGN.TEXT_ENCODER to a local folder" in refusal(text_prototypes, str(tmp_path), PROMPTS)
     np.save(tmp_path / "rows.npy", np.ones((3, 4)))
     assert "for each of 2 classes" in refusal(class_embeddings, str(tmp_path / "rows.npy"), PROMPTS)
@@ -112,7 +120,7 @@ def test_an_encoder_that_cannot_be_had(tmp_path, monkeypatch):
     assert "needs OpenAI's clip package" in refusal(class_embeddings, "ViT-B/16", PROMPTS)
 
 
-def test_names_become_words_and_poor_ones_are_named(said):
+def test_names_become_words_and_uninformative_ones_get_a_warning(said):
     prompts = class_prompts(["Alarm_Clock", "7", "n02084071", "alarm clock"], ["a {}."], "", "Give better text.")
     assert (prompts["Alarm_Clock"], prompts["7"]) == (["a alarm clock."], ["a digit seven."])
     warnings = said()
@@ -128,7 +136,7 @@ def test_descriptions(tmp_path):
     assert "Unknown class '007'" in refusal(class_prompts, ["no", "ok"], ["{}"], str(file))
 
 
-def test_the_controls_take_the_language_away(tmp_path):
+def test_shuffled_and_random_prototypes(tmp_path):
     np.save(tmp_path / "rows.npy", np.eye(5))
 
     def prototypes(kind):

@@ -1,4 +1,4 @@
-"""Hugging Face backbones against transformers itself, and training any backbone in part."""
+"""Hugging Face backbones against transformers itself, and fine-tuning only some blocks of a backbone."""
 
 import json
 
@@ -20,9 +20,9 @@ BOTH = {"vision_config": VISION, "text_config": SHAPE | {"intermediate_size": 8,
 MODELS = {
     "dinov2": lambda: transformers.Dinov2Model(transformers.Dinov2Config(**SHAPE, image_size=48, patch_size=8)),
     "siglip": lambda: transformers.SiglipModel(transformers.SiglipConfig(**BOTH)),
-    "siglip_tower": lambda: transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**VISION)),
+    "siglip_vision": lambda: transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**VISION)),
     "clip": lambda: transformers.CLIPModel(transformers.CLIPConfig(**BOTH)),
-    "clip_tower": lambda: transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**VISION)),
+    "clip_vision": lambda: transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**VISION)),
     "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**VISION)),
     "resnet": lambda: transformers.ResNetModel(transformers.ResNetConfig(depths=[2, 2, 2, 2])),
 }
@@ -53,12 +53,12 @@ def dino(tmp_path_factory):
 
 @pytest.mark.parametrize("size", [(32, 32), (16, 40)])
 @pytest.mark.parametrize("kind", MODELS)
-def test_a_tower_gives_transformers_features(tmp_path, kind, size):
+def test_an_image_encoder_gives_transformers_features(tmp_path, kind, size):
     model = saved(kind, tmp_path)
     ours = build_backbone(config("", using(tmp_path) | {"INPUT.SIZE": size})).eval()
     pixels = 255 * torch.rand(2, 3, *size)
-    tower = getattr(model, "vision_model", model.base_model)
-    output = tower(ours.standardize(pixels), **{"interpolate_pos_encoding": True} if kind != "resnet" else {})
+    encoder = getattr(model, "vision_model", model.base_model)
+    output = encoder(ours.standardize(pixels), **{"interpolate_pos_encoding": True} if kind != "resnet" else {})
     expected = output.last_hidden_state[:, 0] if kind == "vit" else output.pooler_output.flatten(1)
     torch.testing.assert_close(ours(pixels), expected, rtol=1e-4, atol=1e-4)
 
@@ -71,14 +71,14 @@ def test_weights_in_a_bin_file_are_the_same(tmp_path):
     torch.testing.assert_close(build_backbone(config("", using(tmp_path))).state_dict(), before)
 
 
-def test_other_kinds_and_missing_models_are_refused(tmp_path, monkeypatch):
+def test_other_kinds_and_missing_models_are_refused(tmp_path):
     transformers.SwinConfig().save_pretrained(tmp_path)
-    assert "(swin) that we cannot rebuild" in refusal(build_backbone, config("", using(tmp_path)))
+    assert "(swin) that SemAlign cannot rebuild" in refusal(build_backbone, config("", using(tmp_path)))
     (tmp_path / "config.json").unlink()
     assert "no config.json" in refusal(build_backbone, config("", using(tmp_path)))
 
 
-def test_a_backbone_brings_its_size_and_its_familys_rates(dino):
+def test_a_backbone_brings_its_size_and_its_familys_optimizer(dino):
     cfg = config("", using(dino), base={})
     assert (cfg.INPUT.SIZE, cfg.INPUT.PIXEL_MEAN, cfg.INPUT.PIXEL_STD) == ((32, 32), (0.1, 0.2, 0.3), (0.4, 0.5, 0.6))
     assert config("", using("timm/efficientnet_b3"), base={}).INPUT.SIZE == (288, 288)
@@ -88,7 +88,7 @@ def test_a_backbone_brings_its_size_and_its_familys_rates(dino):
     assert (papers.OPTIM.LR, papers.OPTIM.WEIGHT_DECAY, papers.MODEL.BACKBONE.LAYER_DECAY) == (0.003, 5e-4, 1)
 
 
-@pytest.mark.parametrize(("kind", "red"), [("siglip", 0.5), ("clip_tower", 0.48145466), ("dinov2", 0.485)])
+@pytest.mark.parametrize(("kind", "red"), [("siglip", 0.5), ("clip_vision", 0.48145466), ("dinov2", 0.485)])
 def test_without_its_preprocessor_a_model_has_the_mean_of_its_kind(tmp_path, kind, red):
     saved(kind, tmp_path)
     (tmp_path / "preprocessor_config.json").unlink()
@@ -102,7 +102,7 @@ def test_without_its_preprocessor_a_model_has_the_mean_of_its_kind(tmp_path, kin
         ("vit", None, "bilinear"),
         ("vit", 3, "bicubic"),
         ("siglip", 2, "bilinear"),
-        ("dinov2", 1, "bicubic"),  # Lanczos, which we do not have
+        ("dinov2", 1, "bicubic"),  # Lanczos, which is not supported
     ],
 )
 def test_the_interpolation_is_the_preprocessors_or_else_that_of_the_kind(tmp_path, kind, resample, expected):
@@ -111,7 +111,7 @@ def test_the_interpolation_is_the_preprocessors_or_else_that_of_the_kind(tmp_pat
     assert pretrained_input_stats(str(tmp_path), "").interpolation == expected
 
 
-def changed_parts(run_folder, first):
+def changed_layers(run_folder, first):
     """The tensors that training has moved, by the first words of their names."""
     last = semalign.load(run_folder).classifier.backbone.network.state_dict()
     changed = [name.split(".") for name, tensor in first.items() if not torch.equal(tensor, last[name])]
@@ -130,7 +130,7 @@ def changed_parts(run_folder, first):
 def test_only_the_trained_blocks_move_and_resume(images, dino, tmp_path, blocks, expected, engine):
     changes = using(dino) | {"MODEL.BACKBONE.TRAINED_BLOCKS": blocks}
     train(images, tmp_path / "whole", changes, engine=engine)
-    assert changed_parts(tmp_path / "whole", build_backbone(config("", changes)).network.state_dict()) == expected
+    assert changed_layers(tmp_path / "whole", build_backbone(config("", changes)).network.state_dict()) == expected
     with signal_in_step(3), pytest.raises(KeyboardInterrupt):
         train(images, tmp_path / "broken", changes, engine=engine)
     train(images, tmp_path / "broken", changes, engine=engine)
@@ -143,11 +143,11 @@ def test_frozen_batch_norm_keeps_its_statistics(images, tmp_path, trainer, block
     changes = {"TRAINER.NAME": trainer, "MODEL.BACKBONE.TRAINED_BLOCKS": blocks}
     train(images, tmp_path, changes)
     torch.manual_seed(1)
-    assert changed_parts(tmp_path, build_backbone(config("", changes)).network.state_dict()) == expected
+    assert changed_layers(tmp_path, build_backbone(config("", changes)).network.state_dict()) == expected
 
 
-def test_each_block_learns_at_its_share_of_the_rate(images, dino, tmp_path):
-    """Adam's first step moves a weight by the rate itself."""
+def test_layer_decay_scales_each_blocks_learning_rate(images, dino, tmp_path):
+    """Adam's first step moves a weight by the learning rate itself."""
     changes = using(dino) | {"TRAINER.NAME": "ERM", "TRAIN.MAX_STEPS": 1, "OPTIM.WEIGHT_DECAY": 0}
     train(images, tmp_path, changes | {"OPTIM.LR": 0.01, "MODEL.BACKBONE.LAYER_DECAY": 0.5})
     first, last = build_backbone(config("", changes)).state_dict(), read_checkpoint(tmp_path)["weights"]
@@ -156,7 +156,7 @@ def test_each_block_learns_at_its_share_of_the_rate(images, dino, tmp_path):
     assert moves == pytest.approx([0.00125, 0.0025, 0.005, 0.01, 0.01], rel=1e-3)
 
 
-def test_a_tower_predicts_and_exports_without_its_first_weights(images, tmp_path):
+def test_an_image_encoder_predicts_and_exports_without_its_pretrained_files(images, tmp_path):
     import onnxruntime
 
     saved("siglip", tmp_path / "siglip")

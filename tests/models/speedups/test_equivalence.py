@@ -39,7 +39,7 @@ def assert_same_training_pass(ours, plain, groups=GROUPS):
 
 
 def passes(model, groups):
-    """The number of images in each."""
+    """Return the number of images in each forward pass."""
     seen, forward = [], model.network.forward
     model.network.forward = lambda images: seen.append(len(images)) or forward(images)
     model.forward_groups(groups)
@@ -60,6 +60,7 @@ def test_a_shared_pass_compiles():
     compiled = backbone()
     compiled.shares_passes = True
     compiled._training_pass = torch.compile(compiled._training_pass, backend="aot_eager", fullgraph=True)
+    assert compiled._can_share_a_pass(list(GROUPS))
     assert_same_training_pass(compiled, backbone())
 
 
@@ -76,13 +77,24 @@ def test_whatever_might_mix_the_groups_keeps_their_passes_apart(monkeypatch):
         each.shares_passes = True
     assert [passes(each, GROUPS) for each in (other_norms, hooked, extended)] == [[4, 4, 4]] * 3
     assert passes(copy.deepcopy(plain), [GROUPS[0], GROUPS[1, ..., :16]]) == [4, 4]
-    monkeypatch.setattr("semalign.models.backbone._LARGEST_SHARED_PASS", GROUPS.numel() - 1)
+    monkeypatch.setattr("semalign.models.backbone._MAX_SHARED_PASS_VALUES", GROUPS.numel() - 1)
     assert passes(plain, GROUPS) == [4, 4, 4]
+
+
+def pools_before_relu(model):
+    """The custom pooling shows in the autograd graph."""
+    nodes, seen = [copy.deepcopy(model)(GROUPS[0]).grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [parent for parent, _ in node.next_functions]
+    return any(node.name() == "_MaxPoolBackward" for node in seen)
 
 
 def test_a_resnet_that_pools_first_trains_the_same():
     pools_first = backbone()
     pools_first.accelerate("fp32", compile=False)
+    assert pools_before_relu(pools_first)
     assert_same_training_pass(pools_first, backbone())
 
 
@@ -91,6 +103,7 @@ def test_pooling_first_trains_the_same_in_bf16():
     for each in (pools_first, plain):
         each.accelerate("bf16", compile=False)
     plain.network.act1.register_forward_hook(lambda *_: None)  # which keeps the stem's own order
+    assert (pools_before_relu(pools_first), pools_before_relu(plain)) == (True, False)
     pixels = torch.randint(256, (3, 4, 3, 96, 96), generator=torch.Generator().manual_seed(0))
     assert_same_training_pass(pools_first, plain, pixels)
 
@@ -141,20 +154,20 @@ def test_the_gradients_of_a_steps_parts_add_up():
 def test_each_image_gets_the_operation_and_the_amount_that_it_drew():
     images = torch.from_numpy(np.random.default_rng(1).integers(40, 200, (90, 3, 12, 20), np.uint8))
     rng = np.random.default_rng(0)
-    drawn, shares = rng.integers(14, size=90), rng.random(90)
+    drawn, fractions = rng.integers(14, size=90), rng.random(90)
     recolourings = [colour.autocontrast, colour.equalize, colour.brightness, colour.colour, colour.contrast]
     recolourings += [colour.sharpness, colour.posterize, colour.solarize]
     warps = [geometry.rotation, geometry.shear_x, geometry.shear_y, geometry.translation_x, geometry.translation_y]
     ranges = [(0, 1)] * 3 + [(0.05, 0.95)] * 4 + [(4, 8), (0, 256), (-30, 30)] + [(-0.3, 0.3)] * 4
 
-    def alone(image, number, share):
-        amount = np.array([np.interp(share, (0, 1), ranges[number])])
+    def alone(image, number, fraction):
+        amount = np.array([np.interp(fraction, (0, 1), ranges[number])])
         if number > 8:
             return geometry.warp(image, torch.from_numpy(warps[number - 9](amount, 12, 20)))
         return recolourings[number - 1](image, torch.from_numpy(amount).float()) if number else image
 
     assert len(set(drawn)) == 14
-    expected = torch.cat([alone(*each) for each in zip(images.split(1), drawn, shares, strict=True)])
+    expected = torch.cat([alone(*each) for each in zip(images.split(1), drawn, fractions, strict=True)])
     assert torch.equal(random_operation(images, np.random.default_rng(0)), expected)
 
 
