@@ -8,7 +8,7 @@ import torch
 from matplotlib import font_manager
 from PIL import Image
 from sklearn.metrics import calinski_harabasz_score
-from support import TINY, make_folder, pairs, refusal, run, train
+from support import TINY, make_folder, pairs, quick_fit, refusal, run, train
 from torch.nn import functional as F
 
 from semalign.figures.canvas import figure_text, fonts_for_names
@@ -49,12 +49,12 @@ def untrained(name, side):
 def test_on_a_resnet_grad_cam_is_the_class_activation_map(is_cosine):
     classifier, pixels = untrained("test_resnet", 96), 255 * torch.rand(2, 3, 96, 96)
     classifier.unit_features = is_cosine
-    heat, guesses = grad_cam(classifier, pixels)
+    heat, predictions = grad_cam(classifier, pixels)
     maps = classifier.backbone.network.forward_features(classifier.backbone.standardize(pixels))
     expected = F.interpolate(
-        torch.einsum("nchw,nc->nhw", maps, classifier.weight[guesses]).relu()[:, None], 96, mode="bilinear"
+        torch.einsum("nchw,nc->nhw", maps, classifier.weight[predictions]).relu()[:, None], 96, mode="bilinear"
     )
-    assert torch.equal(guesses, classifier(pixels).argmax(1))
+    assert torch.equal(predictions, classifier(pixels).argmax(1))
     assert torch.allclose(heat, (expected / expected.amax((2, 3), keepdim=True))[:, 0], atol=1e-4)
 
 
@@ -80,6 +80,20 @@ def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     assert all(source.startswith("data:image/png") for source in sources)
 
 
+def test_review_pages_escape_markup_and_spell_out_control_characters(tmp_path):
+    names = ["<i>x", "{{ 7 * 7 }}", "a&amp;b"]
+    root = make_folder(tmp_path / "images", "ab", names, unlabeled=3)
+    (root / "a" / names[0] / "0.png").rename(root / "a" / names[1] / '"><script>\x1b.png')  # a label error
+    (root / "a/unlabeled/0.png").rename(root / 'a/unlabeled/"><script>\x1b.png')
+    quick_fit(root, tmp_path / "run", settings={"DATASET.VAL_PERCENT": 0})
+    for command, file in [("suggest", "suggestions.html"), ("audit", "audit.html")]:
+        run(command, tmp_path / "run")
+        page = Page(tmp_path / "run" / file)
+        assert all(name in page.text for name in [*names, '"><script>\\x1b.png']) and "\x1b" not in page.text
+        assert not {"script", "i"} & {tag for tag, _ in page.tags}
+        assert any(attributes["alt"].endswith('"><script>\\x1b.png') for tag, attributes in page.tags if tag == "img")
+
+
 def test_several_runs_even_with_nothing_to_evaluate_on(images, tmp_path):
     train(images, tmp_path / "erm", {"TRAINER.NAME": "ERM"})
     train(images, tmp_path / "untested", {"TRAINER.NAME": "FixMatch", "DATASET.VAL_PERCENT": 0}, base=TINY)
@@ -103,13 +117,13 @@ def test_names_that_no_font_has_are_numbers_that_the_page_explains(tmp_path, mon
     root = make_folder(tmp_path / "images", ["a", "b", "c", "d", "鹅"], ["猫", "鸭", "fox"])
     train(root, tmp_path / "run", {"DATASET.NUM_LABELED": 24})
     run("visualize", tmp_path / "run")
-    assert "#1猫#2鸭#3鹅" in Page(tmp_path / "run/figures/index.html").text
+    assert "#1猫#2鸭#3鹅" in "".join(Page(tmp_path / "run/figures/index.html").text.split())
 
 
-def test_an_installed_font_that_has_the_letters_is_used(monkeypatch):
+def test_an_installed_font_that_has_the_characters_is_used(monkeypatch):
     stix = Path(matplotlib.get_data_path(), "fonts/ttf/STIXGeneral.ttf")
     monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [str(stix)])
-    with fonts_for_names(["の", "猫", "cat"]) as numbers:
-        assert (numbers, figure_text("の"), figure_text("猫")) == ({"猫": "#1"}, "の", "#1")
+    with fonts_for_names(["の", "猫", "cat"]) as placeholders:
+        assert (placeholders, figure_text("の"), figure_text("猫")) == ({"猫": "#1"}, "の", "#1")
         assert matplotlib.rcParams["font.family"][-1] == "STIXGeneral"
     assert "STIXGeneral" not in matplotlib.rcParams["font.family"]

@@ -1,4 +1,4 @@
-"""A fit's mathematics, on made-up features whose classes and domains are known."""
+"""The mathematics of a fit, on synthetic features whose classes and domains are known."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ WIDTH, CLASSES = 96, 5
 
 
 class World:
-    """An image is its class, its domain and noise. Classes and domains beyond the sources' are there to be new."""
+    """A feature is the sum of a class, a domain and noise. The sources leave some classes and one domain unseen."""
 
     def __init__(self, seed, noise=0.25):
         self.rng, self.noise = torch.Generator().manual_seed(seed), noise
@@ -40,7 +40,7 @@ class World:
         return FeatureSet(features, shown, rows // (each * CLASSES), CLASSES)
 
     def accuracy(self, head):
-        features, labels = World.images(self, 3, 200)
+        features, labels = self.images(3, 200)
         return 100 * float((head(features).argmax(1) == labels).float().mean())
 
 
@@ -49,13 +49,13 @@ def probe_of(sources):
     return linear_probe_head(labeled.features, labeled.labels, CLASSES)
 
 
-def trusted(sources, text=None):
+def calibrated(sources, text=None):
     ensemble = fit_ensemble(sources, text)
     return calibrate(ensemble, sources, calibration_scale(ensemble))
 
 
 @pytest.mark.parametrize("classes", [[0, 1, 2, 3, 4], [1, 3]])
-def test_the_plain_probe_is_scikit_learns(classes):
+def test_the_linear_probe_matches_scikit_learn(classes):
     features, labels = World(0).images(0, 3, classes)
     theirs = LogisticRegression(C=10).fit(features, labels).predict_proba(features)
     np.testing.assert_allclose(
@@ -63,7 +63,7 @@ def test_the_plain_probe_is_scikit_learns(classes):
     )
 
 
-def test_the_discriminant_is_scikit_learns_at_the_same_shrinkage():
+def test_lda_matches_scikit_learn_at_the_same_shrinkage():
     features, labels = World(0).images(0)
     extra = 0.1 + 0.8 * WIDTH / len(labels)
     theirs = LinearDiscriminantAnalysis("lsqr", shrinkage=extra / (1 + extra)).fit(features.double(), labels)
@@ -72,12 +72,12 @@ def test_the_discriminant_is_scikit_learns_at_the_same_shrinkage():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_unlabeled_images_and_names_each_gain_and_wrong_names_do_no_harm(seed):
+def test_label_propagation_beats_the_probe_and_only_correct_class_names_get_weight(seed):
     world = World(seed)
     sources = world.sources(1)
     nameless, named, misnamed = (fit_ensemble(sources, text) for text in (None, world.text, world.text.roll(1, 0)))
     assert world.accuracy(probe_of(sources)) + 10 < world.accuracy(nameless.head) < world.accuracy(named.head) + 1
-    assert named.shares["names"] > 0.3 and "names" not in misnamed.shares
+    assert named.weights["names"] > 0.3 and "names" not in misnamed.weights
     assert torch.equal(misnamed.head.weight, nameless.head.weight)
 
 
@@ -94,13 +94,13 @@ def test_unlabeled_images_of_other_classes_do_no_harm():
     assert world.accuracy(fit_ensemble(sources, None).head) > world.accuracy(probe_of(sources)) - 2
 
 
-def test_names_alone_will_do_and_fill_in_for_a_class_without_labels():
+def test_zero_shot_works_without_labels_and_covers_a_class_that_has_none():
     world = World(0)
     assert world.accuracy(fit_ensemble(world.sources(0), world.text).head) > 95
     sources = world.sources(3)
     sources.labels[sources.labels == 4] = -1
     assert world.accuracy(fit_ensemble(sources, world.text).head) > 95
-    head, _ = trusted(sources)
+    head, _ = calibrated(sources)
     assert 4 not in head(sources.features).argmax(1) and 70 < world.accuracy(head) <= 80
 
 
@@ -109,12 +109,12 @@ def test_the_smallest_sources_give_a_finite_model_that_knows_its_labels(labels, 
     world = World(0, noise=0.05)
     world.domains = world.domains.repeat(3, 1)
     sources = world.sources(labels, domains, each)
-    head, doubt = trusted(sources, None if labels else world.text)
+    head, detector = calibrated(sources, None if labels else world.text)
     assert torch.equal(head(sources.features).argmax(1), world.truth)
-    assert not doubt.is_unsure(sources.features, head(sources.features)).any()
+    assert not detector.is_unsure(sources.features, head(sources.features)).any()
 
 
-def test_the_temperature_is_the_likeliest_one():
+def test_temperature_scaling_finds_the_maximum_likelihood_scale():
     rng = torch.Generator().manual_seed(0)
     logits = torch.randn(4000, 4, generator=rng)
     labels = (2.5 * logits).softmax(1).multinomial(1, generator=rng)[:, 0]
@@ -122,61 +122,61 @@ def test_the_temperature_is_the_likeliest_one():
     assert fit_logit_scale(logits, labels) == pytest.approx(best, rel=0.04)
 
 
-def test_probabilities_hold_in_a_new_domain():
+def test_calibration_holds_in_a_new_domain():
     world = World(0, noise=0.4)
-    head, _ = trusted(world.sources(20))
+    head, _ = calibrated(world.sources(20))
     confidence = 100 * float(head(world.images(3, 200)[0]).softmax(1).amax(1).mean())
-    # A little modest: the heads of its trial had one source less.
+    # It is slightly underconfident, because the cross-validated heads had one source fewer.
     assert confidence - 2 < world.accuracy(head) < confidence + 8 < 95
 
 
-def test_a_new_class_is_unsure_and_a_new_domain_has_only_shifted():
+def test_an_unseen_class_is_ood_and_an_unseen_domain_is_only_a_shift():
     world = World(0, noise=0.1)
-    head, doubt = trusted(world.sources(5))
+    head, detector = calibrated(world.sources(5))
 
     def verdict(features, _):
-        shift = DomainShiftDetector(doubt)
+        shift = DomainShiftDetector(detector)
         for part in features.split(7):
             shift.add(part, head(part))
-        return round(float(doubt.is_unsure(features, head(features)).float().mean()), 1), shift.has_shifted
+        return round(float(detector.is_unsure(features, head(features)).float().mean()), 1), shift.has_shifted
 
     assert verdict(*world.images(0)) == verdict(*world.images(1, classes=[2])) == (0, False)
     assert verdict(*world.images(3)) == (0, True)
     assert verdict(*world.images(0, classes=range(CLASSES, 10)))[0] == 1
 
 
-def test_features_that_say_nothing_have_failed():
-    assert is_near_chance(fit_ensemble(World(0, noise=3).sources(5), None).trial)
-    assert not is_near_chance(fit_ensemble(World(0).sources(5), None).trial)
+def test_uninformative_features_are_near_chance():
+    assert is_near_chance(fit_ensemble(World(0, noise=3).sources(5), None).cross_validation)
+    assert not is_near_chance(fit_ensemble(World(0).sources(5), None).cross_validation)
 
 
-def test_a_left_out_source_is_scored_by_a_probe_without_it():
+def test_leave_one_domain_out_scores_each_source_with_a_probe_fitted_without_it():
     sources = World(0, noise=0.4).sources(8)
     labeled = sources[sources.is_labeled]
     inside, outside = labeled[labeled.domains != 1], labeled[labeled.domains == 1]
     expected = LogisticRegression(C=10).fit(inside.features, inside.labels).score(outside.features, outside.labels)
-    found = accuracy_by_domain(fit_ensemble(sources, None).trial, list("abc"))["b"]
+    found = accuracy_by_domain(fit_ensemble(sources, None).cross_validation, list("abc"))["b"]
     assert (found.labels, found.probe_accuracy) == (40, pytest.approx(100 * expected))
 
 
-def test_suggestions_are_unlabeled_and_spread_over_domains_and_classes():
+def test_active_learning_picks_unlabeled_images_spread_over_domains_and_classes():
     world = World(0, noise=0.1)
     sources = world.sources(1)
-    rows = select_for_labeling(sources, trusted(sources)[0](sources.features), 15)
+    rows = select_for_labeling(sources, calibrated(sources)[0](sources.features), 15)
     assert not sources.is_labeled[rows].any() and sources.domains[rows].tolist() == [0, 1, 2] * 5
     assert len(set(zip(sources.domains[rows].tolist(), world.truth[rows].tolist(), strict=True))) >= 13
     assert len(set(select_for_labeling(sources, torch.zeros(600, CLASSES), 10**6))) == 585
 
 
-def test_planted_labels_come_first_with_their_true_class():
+def test_injected_label_errors_come_first_with_their_true_class():
     world = World(0, noise=0.15)
-    sources, planted = world.sources(40), list(range(0, 600, 21))
-    sources.labels[planted] = (sources.labels[planted] + 1) % CLASSES
-    found = find_label_errors(sources)[: len(planted)]
-    assert sorted((each.row, each.guess) for each in found) == [(row, world.truth[row]) for row in planted]
+    sources, injected = world.sources(40), list(range(0, 600, 21))
+    sources.labels[injected] = (sources.labels[injected] + 1) % CLASSES
+    found = find_label_errors(sources)[: len(injected)]
+    assert sorted((each.row, each.prediction) for each in found) == [(row, world.truth[row]) for row in injected]
 
 
-def test_a_sample_keeps_rare_classes_whole():
+def test_a_balanced_sample_keeps_rare_classes_whole():
     labels = torch.tensor([0] * 500 + [1] * 3 + [-1] * 100)
     sources = FeatureSet(torch.zeros(603, 1), labels, torch.zeros(603).long(), 2)
-    assert (labels[sources.sample(20, 7)] + 1).bincount().tolist() == [7, 17, 3]
+    assert (labels[sources.balanced_sample(20, 7)] + 1).bincount().tolist() == [7, 17, 3]

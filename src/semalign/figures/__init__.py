@@ -1,1 +1,1 @@
-"""The paper's figures for any run, and the page that gathers them."""
+"""Figures and HTML pages: the paper's figures for `visualize`, and the review pages of `suggest` and `audit`."""

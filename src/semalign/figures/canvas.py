@@ -1,6 +1,7 @@
-"""What the figures share. They never use pyplot, so they need no display and leave no global state.
+"""Matplotlib helpers for all figures: a grid of panels, PNG output, and users' names as text.
 
-Users' names in figures: in an installed font that has their letters, else as numbers.
+Figures never use pyplot, so they need no display and leave no global state. A name is drawn in an installed font that
+has its characters. If there is none, a placeholder such as "#1" is drawn in its place.
 """
 
 import io
@@ -15,16 +16,21 @@ from matplotlib.figure import Figure
 
 from semalign.errors import escape_for_terminal
 
-_numbers: ContextVar[dict[str, str]] = ContextVar("numbers")
+_placeholders: ContextVar[dict[str, str]] = ContextVar("placeholders")
 
 
 def canvas(rows: int, columns: int, width: float, height: float) -> tuple[Figure, Any]:
-    """A grid of panels, each of that size in inches."""
+    """Create a figure with a grid of panels, each `width` by `height` inches.
+
+    Returns:
+        The figure, and its axes as an array of shape (rows, columns).
+    """
     figure = Figure(figsize=(columns * width, rows * height), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
 def as_png(figure: Figure) -> bytes:
+    """Render a figure, and return the bytes of the PNG file."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=120)
     return buffer.getvalue()
@@ -32,42 +38,53 @@ def as_png(figure: Figure) -> bytes:
 
 @contextmanager
 def fonts_for_names(names: Iterable[str]) -> Iterator[dict[str, str]]:
-    """Build and draw figures in here. It gives the names that no font has, each with the number that stands for it."""
-    letters = {name: set(escape_for_terminal(name)) for name in names}
-    families, lacking = _fonts_for(set().union(*letters.values()))
-    undrawable = [name for name in letters if letters[name] & lacking]
-    numbers = {name: f"#{number}" for number, name in enumerate(undrawable, start=1)}
-    token = _numbers.set(numbers)
+    """Add the fallback fonts that these names need. Both build and render the figures inside this context.
+
+    Yields:
+        For each name that no installed font can draw, the placeholder that `figure_text` returns for it, such as "#1".
+    """
+    characters = {name: set(escape_for_terminal(name)) for name in names}
+    families, missing = _fallback_fonts(set().union(*characters.values()))
+    undrawable = [name for name in characters if characters[name] & missing]
+    placeholders = {name: f"#{number}" for number, name in enumerate(undrawable, start=1)}
+    token = _placeholders.set(placeholders)
     try:
         with matplotlib.rc_context({"font.family": [*matplotlib.rcParams["font.family"], *families]}):
-            yield numbers
+            yield placeholders
     finally:
-        _numbers.reset(token)
+        _placeholders.reset(token)
 
 
-def figure_text(text: str, longest: int = 22) -> str:
-    """Users' text for matplotlib, which takes `$` for mathematics and drops a legend entry that starts with `_`."""
-    text = _numbers.get({}).get(text, text)
-    text = escape_for_terminal(text if len(text) <= longest else text[: longest - 1] + "…").replace("$", r"\$")
+def figure_text(text: str, max_length: int = 22) -> str:
+    """Shorten and escape a user's text so that matplotlib draws it literally, or return its placeholder if it has one.
+
+    Matplotlib would otherwise read `$` as the start of a formula, and drop a legend entry that starts with `_`.
+    """
+    text = _placeholders.get({}).get(text, text)
+    if len(text) > max_length:
+        text = text[: max_length - 1] + "…"
+    text = escape_for_terminal(text).replace("$", r"\$")
     return f" {text}" if text.startswith("_") else text
 
 
-def _fonts_for(letters: set[str]) -> tuple[list[str], set[str]]:
-    """The families that matplotlib's own font needs behind it, and the letters that none has."""
+def _fallback_fonts(characters: set[str]) -> tuple[list[str], set[str]]:
+    """Register fonts for what the default font lacks. Return their families, and the characters that no font has."""
 
-    def not_in(font: ft2font.FT2Font, wanted: set[str]) -> set[str]:
-        return {letter for letter in wanted if not font.get_char_index(ord(letter))}
+    def missing_from(font: ft2font.FT2Font, wanted: set[str]) -> set[str]:
+        return {character for character in wanted if not font.get_char_index(ord(character))}
 
+    default_font = ft2font.FT2Font(font_manager.findfont(font_manager.FontProperties()))
+    missing = missing_from(default_font, characters)
+    if not missing:
+        return [], missing
     families = []
-    lacking = not_in(ft2font.FT2Font(font_manager.findfont(font_manager.FontProperties())), letters)
-    # Asked of the system: matplotlib's own list is from the day that it was first used.
-    for file in (
-        sorted(font_manager.findSystemFonts(), key=lambda file: ("Regular" not in file, file)) if lacking else []
-    ):
-        with suppress(RuntimeError, OSError):  # a font of bitmaps, or a damaged one
+    # Ask the system for its fonts: matplotlib's cached list dates from the first time that it was used.
+    for file in sorted(font_manager.findSystemFonts(), key=lambda file: ("Regular" not in file, file)):
+        with suppress(RuntimeError, OSError):  # a bitmap font, or a damaged file
             font = ft2font.FT2Font(file)
-            if font.scalable and "Last" not in font.family_name and not_in(font, lacking) != lacking:
+            # A "Last Resort" font has a box for every character.
+            if font.scalable and "Last" not in font.family_name and missing_from(font, missing) != missing:
                 font_manager.fontManager.addfont(file)
                 families.append(font.family_name)
-                lacking = not_in(font, lacking)
-    return families, lacking
+                missing = missing_from(font, missing)
+    return families, missing

@@ -1,47 +1,62 @@
-"""The pieces of a page that needs no other file. Users' text stays text in each."""
+"""Rendering of self-contained HTML pages from the Jinja2 templates in templates/.
+
+Class names, paths and labels come from users, so every value is escaped, and its control characters are spelt out.
+"""
 
 import base64
 import io
-from collections.abc import Iterable
-from html import escape
-from importlib import resources
 from pathlib import Path
-from string import Template
+from typing import NamedTuple
 
+import jinja2
+from markupsafe import Markup
 from PIL import Image
 
-from semalign.errors import escape_for_terminal
+from semalign.errors import count_of, escape_for_terminal
 from semalign.utils.files import write_text
 
-_THUMBNAIL = 160
+_THUMBNAIL_SIZE = 160  # pixels, on the longer side
 
 
-def text(words: str) -> str:
-    return escape(escape_for_terminal(words))
+def write_html(path: Path, template: str, **context: object) -> None:
+    """Render a template, such as "run.html", with the given variables, and write the page atomically."""
+    write_text(path, render(template, **context) + "\n")
 
 
-def table(cells: dict[str, str]) -> str:
-    rows = "".join(f"<tr><th>{text(name)}</th><td>{text(value)}</td></tr>" for name, value in cells.items())
-    return f"<table>{rows}</table>"
+def render(template: str, **context: object) -> str:
+    """Return the text of a template, rendered with the given variables, without a final newline."""
+    return _ENVIRONMENT.get_template(template).render(context)
 
 
-def picture(content: bytes, description: str) -> str:
-    return f'<img alt="{text(description)}" src="data:image/png;base64,{base64.b64encode(content).decode()}">'
+class Thumbnail(NamedTuple):
+    """A small version of an image file, for the `card` macro of the templates."""
+
+    path: str  # shown under the image
+    png: bytes
+
+    @classmethod
+    def from_image(cls, image: Image.Image, path: str) -> "Thumbnail":
+        """Make the thumbnail of an image, which is left unchanged."""
+        small = image.copy()
+        small.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
+        buffer = io.BytesIO()
+        small.save(buffer, "PNG")
+        return cls(path, buffer.getvalue())
 
 
-def card(image: Image.Image, path: str, caption: str) -> str:
-    """`caption` is markup."""
-    image, buffer = image.copy(), io.BytesIO()
-    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    image.save(buffer, "PNG")
-    thumbnail = picture(buffer.getvalue(), path)
-    return f"<figure>{thumbnail}<figcaption>{caption}<small>{text(path)}</small></figcaption></figure>"
+def _spell_out_control_characters(value: object) -> object:
+    """Run on the value of each `{{ ... }}`, before autoescaping. `Markup` is a macro's output, and is safe already."""
+    return value if isinstance(value, Markup) else escape_for_terminal(str(value))
 
 
-def cards(figures: Iterable[str]) -> str:
-    return f"<div class=cards>{''.join(figures) or 'None.'}</div>"
-
-
-def write_html(path: Path, title: str, headline: str, sections: Iterable[str]) -> None:
-    template = Template((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
-    write_text(path, template.substitute(title=text(title), headline=text(headline), sections="\n".join(sections)))
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.PackageLoader("semalign.figures"),
+    autoescape=True,
+    finalize=_spell_out_control_characters,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_ENVIRONMENT.globals["count_of"] = count_of
+_ENVIRONMENT.filters["base64"] = lambda content: base64.b64encode(content).decode()
+_ENVIRONMENT.filters["percent"] = lambda fraction: f"{fraction:.0%}"

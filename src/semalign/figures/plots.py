@@ -1,6 +1,6 @@
-"""A run folder, opened to be looked at.
+"""Plots of a stored run: training curves, t-SNE, prototype similarity and the confusion matrix.
 
-Figures of numbers. Each is None where a run has nothing to draw it from.
+Each `plot_*` function returns None if the run lacks the data for that figure.
 """
 
 import math
@@ -25,13 +25,32 @@ from semalign.evaluation.stored_model import StoredModel
 from semalign.figures.canvas import canvas, figure_text
 from semalign.methods.registry import shipped_methods
 
-_CURVES = {"loss": "Loss", "keep_rate": "Keep rate (%)", "pl_accuracy": "Pseudo-label accuracy (%)", "edu": "EDU (%)"}
-_MOST_POINTS = 2000
-_MOST_NAMED = 70  # classes, on an axis
-_MOST_NUMBERED = 12  # classes, with a number in each cell
+_CURVE_TITLES = {
+    "loss": "Loss",
+    "keep_rate": "Keep rate (%)",
+    "pl_accuracy": "Pseudo-label accuracy (%)",
+    "edu": "EDU (%)",
+}
+_MIN_TSNE_POINTS = 5
+_MAX_TSNE_POINTS = 2000
+_MAX_CLASSES_WITH_TICK_LABELS = 70
+_MAX_CLASSES_WITH_CELL_TEXT = 12
 
 
 class StoredRun(StoredModel):
+    """A run folder, opened for plotting: its model and images, with its result and its training history.
+
+    Args:
+        path: The run folder.
+        given: Settings that override the run's, such as DATASET.ROOT if the images have moved.
+        read: The function that reads the run's dataset.
+
+    Attributes:
+        result: The content of result.json, or an empty dict if there is none.
+        name: The run's title in figures.
+        history: The metrics of each finished epoch.
+    """
+
     def __init__(self, path: Path, given: Settings, read: Reader) -> None:
         super().__init__(path, given, read)
         self.result: dict[str, Any] = self.run.result_json or {}
@@ -40,37 +59,39 @@ class StoredRun(StoredModel):
 
     @property
     def is_fit(self) -> bool:
+        """Whether the model comes from `semalign fit`, and not from training."""
         return self.classifier.ood_detector is not None
-
-    def load(self, items: list[Item]) -> Tensor:
-        """Held-out or target images, as the model sees them."""
-        return self.pixels.evaluation.load(items)
 
     @property
     def method_settings(self) -> Mapping[str, Any]:
-        """The one trainer's node that a run stores."""
+        """The settings of the run's method, TRAINER.<METHOD>.*. A run stores those of no other method."""
         return next((node for node in self.cfg.TRAINER.values() if isinstance(node, Mapping)), {})
 
+    def load(self, items: list[Item]) -> Tensor:
+        """Load held-out or target images as the model sees them, in a tensor of shape (images, 3, H, W)."""
+        return self.pixels.evaluation.load(items)
+
     def prototypes(self) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
+        """Return each set of class prototypes that the run's method has, by title, with a unit row for each class."""
+        prototypes: dict[str, Tensor] = {}
         for method in shipped_methods().values():
-            found |= method.page_prototypes(
+            prototypes |= method.page_prototypes(
                 self.method_settings, self.checkpoint["method"], self.classifier.backbone.width
             )
-        return found
+        return prototypes
 
 
 def plot_curves(runs: Sequence[StoredRun]) -> Figure | None:
-    """Fig. 2."""
-    known = [key for key in _CURVES if any(epoch[key] is not None for run in runs for epoch in run.history)]
-    if not known:  # no epoch has ended yet
+    """Plot the loss and the pseudo-label metrics by epoch, with a line for each run, as in the paper's Fig. 2."""
+    keys = [key for key in _CURVE_TITLES if any(epoch[key] is not None for run in runs for epoch in run.history)]
+    if not keys:  # a fit, or a run in its first epoch
         return None
-    figure, (axes,) = canvas(1, len(known), 3, 2.8)
-    for key, panel in zip(known, axes, strict=True):
+    figure, (axes,) = canvas(1, len(keys), 3, 2.8)
+    for key, panel in zip(keys, axes, strict=True):
         for run in runs:
             values = np.array([epoch[key] for epoch in run.history], dtype=float)
             panel.plot(range(1, len(values) + 1), values, marker="o", markersize=3)
-        panel.set(title=_CURVES[key], xlabel="Epoch")
+        panel.set(title=_CURVE_TITLES[key], xlabel="Epoch")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         panel.grid(alpha=0.3)
     if len(runs) > 1:
@@ -79,8 +100,8 @@ def plot_curves(runs: Sequence[StoredRun]) -> Figure | None:
 
 
 def plot_tsne(runs: Sequence[StoredRun]) -> Figure | None:
-    """Fig. 5a."""
-    runs = [run for run in runs if len(run.evaluation.items) >= 5]
+    """Plot a t-SNE of the evaluated images' features, with a panel for each run, as in the paper's Fig. 5a."""
+    runs = [run for run in runs if len(run.evaluation.items) >= _MIN_TSNE_POINTS]
     if not runs:
         return None
     columns = min(3, len(runs))
@@ -89,66 +110,78 @@ def plot_tsne(runs: Sequence[StoredRun]) -> Figure | None:
         panel.set_axis_off()
     for run, panel in zip(runs, axes.flat, strict=False):
         names, scores = run.dataset.class_names, run.evaluation.scores
-        shown = torch.randperm(len(run.evaluation.items), generator=torch.Generator().manual_seed(0))[:_MOST_POINTS]
-        tsne = TSNE(perplexity=min(30, (len(shown) - 1) / 3), init="random", random_state=0)
-        points, labels = tsne.fit_transform(scores.features[shown].numpy()), scores.labels[shown].numpy()
+        rows = torch.randperm(len(run.evaluation.items), generator=torch.Generator().manual_seed(0))[:_MAX_TSNE_POINTS]
+        tsne = TSNE(perplexity=min(30, (len(rows) - 1) / 3), init="random", random_state=0)
+        points = tsne.fit_transform(scores.features[rows].numpy())
+        labels = scores.labels[rows].numpy()
         palette = matplotlib.colormaps["tab10" if len(names) <= 10 else "tab20"]
         dots = [panel.scatter(*points[labels == k].T, s=9, color=palette(k % 20), lw=0) for k in range(len(names))]
         ratio = torch.tensor(fisher_ratio(scores.features, scores.labels))
         panel.set_title(f"{figure_text(run.name, 50)}\nFisher ratio {ratio:.2f} (log {ratio.log():.2f})")
-        if len(names) <= 20:
+        if len(names) <= 20:  # beyond that the colours repeat
             panel.legend(dots, map(figure_text, names), loc="center left", bbox_to_anchor=(1, 0.5), markerscale=2)
     return figure
 
 
 def plot_prototype_similarity(run: StoredRun) -> Figure | None:
-    """Fig. 5b."""
+    """Plot the cosine similarity of each pair of class prototypes, as in the paper's Fig. 5b."""
     if not (prototypes := run.prototypes()):
         return None
     names = run.dataset.class_names
-    figure, (axes,) = canvas(1, len(prototypes), _side(names), _side(names))
-    cosines = [(rows @ rows.T).numpy() for rows in prototypes.values()]
-    for panel, title, values in zip(axes, prototypes, cosines, strict=True):
-        between = values[~np.eye(len(names), dtype=bool)].mean()
-        _draw_matrix(panel, values, [[f"{v:.2f}" for v in row] for row in values], names, min(0, np.min(cosines)))
-        panel.set_title(f"{title}: mean cosine {between:.2f}")
+    figure, (axes,) = canvas(1, len(prototypes), _matrix_inches(names), _matrix_inches(names))
+    similarities = [(rows @ rows.T).numpy() for rows in prototypes.values()]
+    for panel, title, cosines in zip(axes, prototypes, similarities, strict=True):
+        cell_texts = [[f"{cosine:.2f}" for cosine in row] for row in cosines]
+        _draw_matrix(panel, cosines, cell_texts, names, min_value=min(0, np.min(similarities)))
+        off_diagonal = cosines[~np.eye(len(names), dtype=bool)]
+        panel.set_title(f"{title}: mean cosine {off_diagonal.mean():.2f}")
     figure.colorbar(axes[-1].images[0], ax=axes, shrink=0.7)
     return figure
 
 
 def plot_confusion_matrix(run: StoredRun) -> Figure | None:
+    """Plot the confusion matrix of the evaluated images. Cells show counts, and their colours are row-normalised."""
     if not run.evaluation.items:
         return None
     names, scores = run.dataset.class_names, run.evaluation.scores
     counts = confusion_matrix(scores.labels, scores.logits.argmax(1), labels=range(len(names)))
-    figure, ((panel,),) = canvas(1, 1, _side(names) + 0.8, _side(names))
-    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
-    _draw_matrix(panel, shares, [[str(count or "") for count in row] for row in counts], names, 0)
+    figure, ((panel,),) = canvas(1, 1, _matrix_inches(names) + 0.8, _matrix_inches(names))
+    fractions = counts / counts.sum(1, keepdims=True).clip(min=1)
+    _draw_matrix(panel, fractions, [[str(count or "") for count in row] for row in counts], names, min_value=0)
     panel.set(xlabel="Predicted", ylabel="True", title=f"Accuracy {scores.accuracy:.1f}%")
-    figure.colorbar(panel.images[0], shrink=0.7, label="Share of the true class")
+    figure.colorbar(panel.images[0], shrink=0.7, label="Fraction of the true class")
     return figure
 
 
-def _side(names: Sequence[str]) -> float:
+def fisher_ratio(features: Tensor, labels: Tensor) -> float:
+    """Return the trace of the between-class scatter over that of the within-class scatter. Higher is better separated.
+
+    Args:
+        features: Of shape (images, width).
+        labels: Of shape (images,).
+    """
+    features = features.double()
+    one_hot = F.one_hot(labels.unique(return_inverse=True)[1]).double()
+    own_class_means = one_hot @ (one_hot.T @ features / one_hot.sum(0)[:, None])  # a row for each image
+    between = (own_class_means - features.mean(0)).square().sum()
+    within = (features - own_class_means).square().sum()
+    return float(between / within)
+
+
+def _matrix_inches(names: Sequence[str]) -> float:
     return min(10, 3.8 + 0.1 * len(names))
 
 
-def _draw_matrix(panel: Any, values: Any, texts: list[list[str]], names: Sequence[str], lowest: float) -> None:
-    panel.imshow(values, cmap="Blues", vmin=lowest, vmax=1)
-    if len(names) <= _MOST_NAMED:
-        labels, size = [figure_text(name) for name in names], 8 if len(names) <= 30 else 6
-        slant = {"rotation": 90} if max(map(len, names)) > 2 else {}
-        panel.set_xticks(range(len(names)), labels, fontsize=size, **slant)
-        panel.set_yticks(range(len(names)), labels, fontsize=size)
-    if len(names) <= _MOST_NUMBERED:
+def _draw_matrix(panel: Any, values: Any, cell_texts: list[list[str]], names: Sequence[str], min_value: float) -> None:
+    """Draw a class-by-class matrix, coloured from `min_value` to 1. Names and cell texts appear only if they fit."""
+    panel.imshow(values, cmap="Blues", vmin=min_value, vmax=1)
+    if len(names) <= _MAX_CLASSES_WITH_TICK_LABELS:
+        labels = [figure_text(name) for name in names]
+        font_size = 8 if len(names) <= 30 else 6
+        rotation = {"rotation": 90} if max(map(len, names)) > 2 else {}
+        panel.set_xticks(range(len(names)), labels, fontsize=font_size, **rotation)
+        panel.set_yticks(range(len(names)), labels, fontsize=font_size)
+    if len(names) <= _MAX_CLASSES_WITH_CELL_TEXT:
         for (row, column), value in np.ndenumerate(values):
-            colour = "white" if value > (1 + lowest) * 0.55 else "black"
-            panel.text(column, row, texts[row][column], ha="center", va="center", fontsize=7, color=colour)
-
-
-def fisher_ratio(features: Tensor, labels: Tensor) -> float:
-    """The trace of the between-class scatter over that of the within-class scatter."""
-    features = features.double()
-    members = F.one_hot(labels.unique(return_inverse=True)[1]).double()
-    class_means = members @ (members.T @ features / members.sum(0)[:, None])
-    return float((class_means - features.mean(0)).square().sum() / (features - class_means).square().sum())
+            colour = "white" if value > (1 + min_value) * 0.55 else "black"
+            panel.text(column, row, cell_texts[row][column], ha="center", va="center", fontsize=7, color=colour)

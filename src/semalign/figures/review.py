@@ -1,8 +1,11 @@
-"""Images for a person to look at: a table to fill in, which `fit --labels` reads, and a page of thumbnails."""
+"""The output of `semalign suggest` and `semalign audit`: images for a person to review.
+
+Each command writes a CSV table to fill in, which `semalign fit --labels` reads back, and beside it an HTML page of
+thumbnails with the same row numbers.
+"""
 
 import itertools
 import shlex
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +13,8 @@ from typing import NamedTuple
 from semalign.data.dataset import NO_LABEL
 from semalign.data.folder.label_table import CONTENT_ID_COLUMN, content_id
 from semalign.data.images.decode import open_image
-from semalign.errors import SemAlignError
-from semalign.figures import html
+from semalign.errors import SemAlignError, count_of
+from semalign.figures.html import Thumbnail, render, write_html
 from semalign.fitting.active_learning import select_for_labeling
 from semalign.fitting.label_errors import find_duplicate_rows, find_label_errors, find_outliers
 from semalign.fitting.storage import StoredFit
@@ -20,130 +23,205 @@ from semalign.utils.fingerprints import fingerprint
 from semalign.utils.log import logger
 from semalign.utils.tables import format_csv
 
-_MOST_SHOWN = 500  # in a section of a page
-_WRONG, _COPY, _OUTLIER = "wrong label", "copy", "outlier"
-_ON_FAILED_FEATURES = "The features of this fit have failed, so most of the labels that it doubts will be right."
-_SECTIONS = {
-    _WRONG: ("Labels that are probably wrong", "The other labels speak against these. The least likely come first."),
-    _COPY: ("Copies", "Each beside the picture that it repeats. Delete one of the two, unless both are to count."),
-    _OUTLIER: ("Outliers", "These look like none of the classes. The strangest come first."),
-}
+_MAX_CARDS = 500  # in one section of a page
+# The values of the table's `problem` column.
+_LABEL_ERROR = "wrong label"
+_DUPLICATE = "copy"
+_OUTLIER = "outlier"
+_NEAR_CHANCE_WARNING = (
+    "This fit's cross-validated accuracy is nearer to chance than to 100%, so most of the labels that the audit flags "
+    "are probably correct."
+)
 
 
 class Row(NamedTuple):
+    """One row of a review table. The field names are the CSV columns; those from `problem` on are only in an audit."""
+
     path: str
-    label: str  # for the person to fill in
+    label: str  # empty, for the person to fill in
     domain: str
-    guess: str
-    probability: float
+    guess: str  # the predicted class
+    probability: float  # of that prediction
     problem: str = ""
-    given: str = ""  # its label now
-    same_as: str = ""
+    given: str = ""  # the image's current label
+    same_as: str = ""  # for a duplicate, the path of the original
+
+
+_SUGGESTION_COLUMNS = Row._fields[: Row._fields.index("problem")]
+
+
+class Card(NamedTuple):
+    """A row of the table as the page shows it."""
+
+    number: int
+    row: Row
+    thumbnail: Thumbnail
+    original: Thumbnail | None  # for a duplicate
+
+
+class Section(NamedTuple):
+    """The cards under one heading of a page."""
+
+    cards: list[Card]
+    num_not_shown: int  # further rows, which are only in the table
 
 
 def write_suggestions(fit: StoredFit, count: int, table: Path | None) -> None:
-    distinct = fit.originals.unique()  # the labeled images come first, so no copy of one is suggested
+    """Choose images to label by active learning, and write their table and page.
+
+    Args:
+        fit: The stored fit.
+        count: How many images to suggest at most.
+        table: The CSV file to write. None means suggestions.csv in the run folder, or the next free name.
+
+    Raises:
+        SemAlignError: If no image is unlabeled, or writing to `table` would overwrite the user's own work.
+    """
+    distinct = fit.original_rows.unique()  # labeled images come first, so their duplicates are never suggested
     if fit.sources.is_labeled[distinct].all():
         raise SemAlignError("Every source image has a label already. Add unlabeled ones, and fit again.")
     chosen = distinct[select_for_labeling(fit.sources[distinct], fit.logits[distinct], count)]
-    rows = [_row(fit, row) for row in chosen.tolist()]
-    explanation = "<p>Typical images among those that the model is least sure of, each with its guess.</p>"
-    sections = [explanation, _cards(fit, list(enumerate(rows, start=1)))]
-    table = _place_for(table, fit.run.path / "suggestions.csv")
-    _write(fit, table, rows, Row._fields[:5], "Images to label", f"{len(rows):,} images", sections)
+    rows = [_table_row(fit, index) for index in chosen.tolist()]
+    _write_review(
+        fit,
+        _choose_table_path(table, fit.run.path / "suggestions.csv"),
+        rows,
+        _SUGGESTION_COLUMNS,
+        template="suggestions.html",
+        summary=f"Suggested {count_of(len(rows), 'image')}",
+        num_rows=len(rows),
+        suggestions=_section(fit, rows),
+    )
 
 
 def write_audit(fit: StoredFit, table: Path | None) -> None:
+    """Find likely label errors, duplicates and outliers among the source images, and write their table and page.
+
+    Args:
+        fit: The stored fit.
+        table: The CSV file to write. None means audit.csv in the run folder, or the next free name.
+
+    Raises:
+        SemAlignError: If writing to `table` would overwrite the user's own work.
+    """
     names = fit.dataset.class_names
-    rows = [
-        _row(fit, row)._replace(problem=_WRONG, guess=names[guess], probability=round(probability, 3))
-        for row, guess, probability in find_label_errors(fit.sources)
-    ]
-    rows += [
-        _row(fit, row)._replace(problem=_COPY, same_as=fit.items[twin].path) for row, twin in find_duplicate_rows(fit)
-    ]
-    rows += [_row(fit, row)._replace(problem=_OUTLIER) for row in find_outliers(fit)]
-    sections = []
-    if fit.run.result and fit.run.result.extras["features_failed"]:
-        logger.warning(_ON_FAILED_FEATURES)
-        sections.append(f"<p><b>{_ON_FAILED_FEATURES}</b></p>")
-    for problem, (title, explanation) in _SECTIONS.items():
-        numbered = [(number, row) for number, row in enumerate(rows, start=1) if row.problem == problem]
-        sections.append(f"<h2>{title}</h2><p>{explanation}</p>{_cards(fit, numbered)}")
-    found = Counter(row.problem for row in rows)
-    headline = f"Doubtful labels: {found[_WRONG]:,}. Copies: {found[_COPY]:,}. Outliers: {found[_OUTLIER]:,}"
-    _write(fit, _place_for(table, fit.run.path / "audit.csv"), rows, Row._fields, "Audit", headline, sections)
-
-
-def _row(fit: StoredFit, row: int) -> Row:
-    names, item, label = fit.dataset.class_names, fit.items[row], int(fit.sources.labels[row])
-    probability, guess = fit.logits[row].softmax(0).max(0)
-    given = "" if label == NO_LABEL else names[label]
-    return Row(item.path, "", item.domain, names[guess], round(float(probability), 3), given=given)
-
-
-def _place_for(chosen: Path | None, usual: Path) -> Path:
-    """Never over a table that someone has edited, nor over another page."""
-    if chosen is None:
-        numbered = (usual.with_stem(f"{usual.stem}-{number}") for number in itertools.count(2))
-        return next(path for path in itertools.chain([usual], numbered) if _is_free(path))
-    if chosen.suffix.lower() != ".csv" or not _is_free(chosen.expanduser()):
-        raise SemAlignError(
-            "--output must be a .csv file that holds nothing of yours, with no other page of its name beside it, "
-            f"unlike {chosen}."
+    label_errors = [
+        _table_row(fit, index)._replace(
+            problem=_LABEL_ERROR, guess=names[prediction], probability=round(probability, 3)
         )
-    return chosen.expanduser()
+        for index, prediction, probability in find_label_errors(fit.sources)
+    ]
+    duplicates = [
+        _table_row(fit, index)._replace(problem=_DUPLICATE, same_as=fit.items[original].path)
+        for index, original in find_duplicate_rows(fit)
+    ]
+    outliers = [_table_row(fit, index)._replace(problem=_OUTLIER) for index in find_outliers(fit)]
+    rows = label_errors + duplicates + outliers
+    summary = (
+        f"Found {count_of(len(label_errors), 'likely label error')}, {count_of(len(duplicates), 'duplicate')} "
+        f"and {count_of(len(outliers), 'outlier')}"
+    )
+    is_near_chance = fit.run.result and fit.run.result.extras["features_failed"]
+    if is_near_chance:
+        logger.warning(_NEAR_CHANCE_WARNING)
+    _write_review(
+        fit,
+        _choose_table_path(table, fit.run.path / "audit.csv"),
+        rows,
+        Row._fields,
+        template="audit.html",
+        summary=summary,
+        warning=_NEAR_CHANCE_WARNING if is_near_chance else "",
+        label_errors=_section(fit, rows, _LABEL_ERROR),
+        duplicates=_section(fit, rows, _DUPLICATE),
+        outliers=_section(fit, rows, _OUTLIER),
+    )
 
 
-def _is_free(table: Path) -> bool:
-    page = table.with_suffix(".html")
-    if not (table.exists() and page.exists()):
-        return not (table.exists() or page.exists())
-    return _seal(table).encode() in page.read_bytes()
+def _table_row(fit: StoredFit, index: int) -> Row:
+    names, item = fit.dataset.class_names, fit.items[index]
+    probability, prediction = fit.logits[index].softmax(0).max(0)
+    label = int(fit.sources.labels[index])
+    given = "" if label == NO_LABEL else names[label]
+    return Row(item.path, "", item.domain, names[prediction], round(float(probability), 3), given=given)
 
 
-def _seal(table: Path) -> str:
-    """The page carries this mark of its table, which any edit of the table breaks."""
-    return f"<!-- table {fingerprint(str(table))} -->"
+def _section(fit: StoredFit, rows: Sequence[Row], problem: str = "") -> Section:
+    """Make the cards of the rows that have this problem, numbered by their place among all the rows."""
+
+    def thumbnail(path: str) -> Thumbnail:
+        with open_image(fit.dataset.image_dir / path, fit.classifier.preprocessing.value_range) as (image, _):
+            return Thumbnail.from_image(image, path)
+
+    numbered = [(number, row) for number, row in enumerate(rows, start=1) if row.problem == problem]
+    cards = [
+        Card(number, row, thumbnail(row.path), thumbnail(row.same_as) if row.same_as else None)
+        for number, row in numbered[:_MAX_CARDS]
+    ]
+    return Section(cards, len(numbered) - len(cards))
 
 
-def _write(
+def _write_review(
     fit: StoredFit,
     table: Path,
     rows: Sequence[Row],
     columns: Sequence[str],
-    title: str,
-    headline: str,
-    sections: list[str],
+    *,
+    template: str,
+    summary: str,
+    **context: object,
 ) -> None:
-    page, root, names = table.with_suffix(".html"), fit.run.settings["DATASET.ROOT"], fit.dataset.class_names
-    command = shlex.join(["semalign", "fit", root, "--output-dir", str(fit.run.path), "--labels", str(table)])
-    how = html.table(
-        {"Classes": ", ".join(names), "To answer": f"write the class under “label” in {table.name}", "Then": command}
-    )
+    """Write the table, then its page from `template` and `context`, and log what to do next."""
+    cells = [
+        [number, *row[: len(columns)], content_id(row.path, fit.dataset.digests[row.path])]
+        for number, row in enumerate(rows, start=1)
+    ]
     table.parent.mkdir(parents=True, exist_ok=True)
-    marks = (content_id(row.path, fit.dataset.digests[row.path]) for row in rows)
-    cells = ([number, *row[: len(columns)], mark] for number, row, mark in zip(itertools.count(1), rows, marks))
-    # The mark tells Excel that it is UTF-8.
+    # The byte order mark tells Excel that the file is UTF-8.
     write_text(table, "\N{BYTE ORDER MARK}" + format_csv(["number", *columns, CONTENT_ID_COLUMN], cells) + "\n")
-    html.write_html(page, title, headline, [_seal(table), how, *sections])
-    logger.info(f"{headline}. See {page}.")
+
+    page = table.with_suffix(".html")
+    root = fit.run.settings["DATASET.ROOT"]
+    command = shlex.join(["semalign", "fit", root, "--output-dir", str(fit.run.path), "--labels", str(table)])
+    write_html(
+        page,
+        template,
+        summary=summary,
+        table_fingerprint=fingerprint(str(table)),
+        table_name=table.name,
+        class_names=fit.dataset.class_names,
+        command=command,
+        **context,
+    )
+    logger.info(f"{summary}. See {page}.")
     if rows:
-        logger.info(f"Write the right class under `label` in {table}, or leave it blank. Then:\n{command}")
+        logger.info(
+            f"Write the correct class in the `label` column of {table}, or leave it blank. Then run:\n{command}"
+        )
 
 
-def _cards(fit: StoredFit, numbered: Sequence[tuple[int, Row]]) -> str:
-    def card(path: str, caption: str) -> str:
-        with open_image(fit.dataset.image_dir / path, fit.classifier.preprocessing.value_range) as (image, _):
-            return html.card(image, path, caption)
+def _choose_table_path(requested: Path | None, default: Path) -> Path:
+    """Return where to write the table, so that it overwrites no edited table and no unrelated page."""
+    if requested is None:
+        numbered = (default.with_stem(f"{default.stem}-{number}") for number in itertools.count(2))
+        return next(path for path in itertools.chain([default], numbered) if _is_safe_to_write(path))
+    if requested.suffix.lower() != ".csv":
+        raise SemAlignError(f"--output must be a .csv file, but it is {requested}.")
+    if not _is_safe_to_write(requested.expanduser()):
+        raise SemAlignError(
+            f"Writing {requested} and its page {requested.with_suffix('.html').name} would overwrite a file that may "
+            "hold your own work. Choose another --output."
+        )
+    return requested.expanduser()
 
-    def of_row(number: int, row: Row) -> str:
-        if row.same_as:
-            return f"<div class=pair>{card(row.path, f'<b>{number}.</b> repeats')}{card(row.same_as, 'this one')}</div>"
-        lines = [f"labeled {html.text(row.given)}"] if row.given else []
-        if row.problem != _OUTLIER:
-            lines.append(f"<b>{html.text(row.guess)}</b>?&nbsp;{row.probability:.0%}")
-        return card(row.path, f"<b>{number}.</b> {'<br>'.join(lines)}")
 
-    rest = f"<p>The table has {len(numbered) - _MOST_SHOWN:,} more.</p>" if len(numbered) > _MOST_SHOWN else ""
-    return html.cards(of_row(*each) for each in numbered[:_MOST_SHOWN]) + rest
+def _is_safe_to_write(table: Path) -> bool:
+    """Return True if neither the table nor its page exists, or if both are an earlier review that nobody has edited.
+
+    A page holds a seal, a comment with its table's fingerprint, which stops matching once the table is edited.
+    """
+    page = table.with_suffix(".html")
+    if table.exists() and page.exists():
+        seal = render("table_seal.html", table_fingerprint=fingerprint(str(table)))
+        return seal.encode() in page.read_bytes()
+    return not table.exists() and not page.exists()

@@ -1,6 +1,7 @@
-"""From the sources' features to one head: a weighted sum of what the labels, the names and all images say.
+"""The ensemble of a fit: a weighted sum of a linear probe, a zero-shot head and an LDA head.
 
-How far to trust each head, judged on labels that it has not seen.
+The ensemble weights come from cross-validation, so each head is judged on labels that it was not fitted on. All three
+heads are affine, so their weighted sum is a single affine head.
 """
 
 import itertools
@@ -11,113 +12,180 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from semalign.fitting.cross_validation import IMAGE_FOLDS, CrossValidation, CrossValidator, leave_one_domain_out_folds
+from semalign.fitting.cross_validation import CrossValidation, CrossValidator
 from semalign.fitting.feature_set import FeatureSet
 from semalign.fitting.heads import AffineHead, lda_head, linear_probe_head, zero_shot_head
 from semalign.fitting.label_propagation import propagate_labels
 
-LABELS, NAMES, IMAGES = "labels", "names", "images"
-MOST_LABELED, MOST_UNLABELED = 5000, 5000  # in all that costs more than one pass over the images
-_UNTRIED_NAMES_SHARE = 0.6
-_NEVER = -100.0  # the bias of a class that nothing tells of
+# The keys of the heads. result.json stores these strings, which name what each head is fitted on.
+LINEAR_PROBE = "labels"
+ZERO_SHOT = "names"
+LDA = "images"
 
-_STEPS = 8  # of a share, from 0 to 1
-_SCALES = torch.logspace(-1, 1.3, 16)
-_SCALES_OF_GOOD_NAMES = torch.linspace(0.5, 3, 11)
-_ODDS_OF_GOOD_NAMES = 2
-_MOST_LOGITS = 100_000
+# Any step that costs more than one pass over the images works on a sample of at most this many.
+MAX_LABELED = 5000
+MAX_UNLABELED = 5000
+
+_DEFAULT_ZERO_SHOT_WEIGHT = 0.6  # in label propagation, if no label can be cross-validated
+_UNKNOWN_CLASS_LOGIT = -100.0  # so that a class with no labels and no usable name is never predicted
+
+# The posterior of the ensemble weights is computed on a grid of weights and logit scales.
+_WEIGHT_GRID_STEPS = 8  # each weight is a multiple of 1/8
+_LOGIT_SCALE_GRID = torch.logspace(-1, 1.3, 16)
+_MAX_LOGITS = 100_000  # images times classes, at each point of the grid
+
+# The prior of the test against chance: the logit scales of an informative zero-shot head, and the odds that it is one.
+_INFORMATIVE_SCALES = torch.linspace(0.5, 3, 11)
+_INFORMATIVE_PRIOR_ODDS = 2
 
 
 @dataclass(frozen=True)
 class FittedEnsemble:
-    head: AffineHead  # standardized, not calibrated
-    shares: dict[str, float]
-    is_known: Tensor  # for each class
+    """The result of `fit_ensemble`.
+
+    Attributes:
+        head: The weighted sum of the standardized heads. It is not calibrated yet.
+        weights: The ensemble weights, which sum to 1, under the keys `LINEAR_PROBE`, `ZERO_SHOT` and `LDA`. A head that
+            was dropped has no entry.
+        is_known: A mask of shape (classes,). It is False for a class with no labels and no usable name.
+        cross_validation: The out-of-fold predictions.
+    """
+
+    head: AffineHead
+    weights: dict[str, float]
+    is_known: Tensor
     cross_validation: CrossValidation
 
 
-def fit_ensemble(sources: FeatureSet, text: Tensor | None) -> FittedEnsemble:
-    """`text` has the names' embeddings, in the features' space."""
-    rows = sources.sample(MOST_LABELED, MOST_UNLABELED)
-    sample = sources[rows]
-    if text is not None and not _are_useful(text, sample):
-        text = None
-    domain_folds = leave_one_domain_out_folds(sample)
-    trials = CrossValidator(sample, sample.folds(IMAGE_FOLDS) if domain_folds is None else domain_folds)
+def fit_ensemble(sources: FeatureSet, text_embeddings: Tensor | None) -> FittedEnsemble:
+    """Fit the linear probe, the zero-shot head and the LDA head, and weight them by cross-validation.
 
-    heads, logits, names_share = {LABELS: _probe(sample)}, {LABELS: trials.logits(_probe)}, 0.0
-    if text is not None:
-        heads[NAMES], logits[NAMES] = _names(sample, text), trials.logits(lambda part: _names(part, text))
-        names_share = (
-            _weights_by_name(logits, trials.images.labels)[NAMES] if len(trials.images) else _UNTRIED_NAMES_SHARE
-        )
-    logits[IMAGES] = trials.logits(lambda part: _discriminant(part, propagate_labels(part, text, names_share)))
-    guesses = sources.one_hot_labels
-    guesses[rows] = propagate_labels(sample, text, names_share)
-    has_a_class = guesses.any(1)
-    heads[IMAGES] = _discriminant(sources[has_a_class], guesses[has_a_class])
+    Args:
+        sources: The source images, labeled and unlabeled.
+        text_embeddings: The embeddings of the class names in the space of the image features, of shape (classes,
+            width), or None for no zero-shot head. They are also ignored if they do not beat chance on the labels.
+    """
+    sample_rows = sources.balanced_sample(MAX_LABELED, MAX_UNLABELED)
+    sample = sources[sample_rows]
+    if text_embeddings is not None and not _should_use_zero_shot(sample, text_embeddings):
+        text_embeddings = None
+    validator = CrossValidator(sample)
+    cv_labels = validator.images.labels
 
-    probe_logits = logits[LABELS]
-    if (sources.label_counts == 0).any() and text is not None:  # the probe would never vote for those classes
-        del heads[LABELS], logits[LABELS]
-    shares = _weights_by_name(logits, trials.images.labels)
-    first, *others = (heads[name] * share for name, share in shares.items())
-    head, is_known = sum(others, first), (sources.label_counts > 0) | (text is not None)
-    mixed = torch.stack([logits[name] * share for name, share in shares.items()]).sum(0)
-    trial = CrossValidation(trials.images, mixed.masked_fill(~is_known, _NEVER), probe_logits, domain_folds is not None)
-    return FittedEnsemble(AffineHead(head.weight, head.bias.masked_fill(~is_known, _NEVER)), shares, is_known, trial)
+    probe_logits = validator.out_of_fold_logits(_fit_linear_probe)
+    heads = {LINEAR_PROBE: _fit_linear_probe(sample)}
+    cv_logits = {LINEAR_PROBE: probe_logits}
 
+    zero_shot_weight = 0.0  # how far label propagation relies on the zero-shot head
+    if text_embeddings is not None:
+        heads[ZERO_SHOT] = _fit_zero_shot(sample, text_embeddings)
+        cv_logits[ZERO_SHOT] = validator.out_of_fold_logits(lambda train: _fit_zero_shot(train, text_embeddings))
+        if len(cv_labels):
+            zero_shot_weight = _weights_by_head(cv_logits, cv_labels)[ZERO_SHOT]
+        else:
+            zero_shot_weight = _DEFAULT_ZERO_SHOT_WEIGHT
 
-def _weights_by_name(logits: dict[str, Tensor], labels: Tensor) -> dict[str, float]:
-    return dict(zip(logits, ensemble_weights(list(logits.values()), labels), strict=True))
+    cv_logits[LDA] = validator.out_of_fold_logits(
+        lambda train: _fit_lda(train, propagate_labels(train, text_embeddings, zero_shot_weight))
+    )
+    # The final LDA head takes every label, including those outside the sample.
+    soft_labels = sources.one_hot_labels
+    soft_labels[sample_rows] = propagate_labels(sample, text_embeddings, zero_shot_weight)
+    has_soft_label = soft_labels.any(1)
+    heads[LDA] = _fit_lda(sources[has_soft_label], soft_labels[has_soft_label])
 
+    if (sources.label_counts == 0).any() and text_embeddings is not None:
+        # The other two heads can predict a class that has no labels, but the probe would never vote for it.
+        del heads[LINEAR_PROBE], cv_logits[LINEAR_PROBE]
 
-def _probe(sources: FeatureSet) -> AffineHead:
-    labeled = sources[sources.is_labeled]
-    head = linear_probe_head(labeled.features, labeled.labels, sources.classes)
-    return head.standardized(sources.features, sources.label_counts > 0)
-
-
-def _names(sources: FeatureSet, text: Tensor) -> AffineHead:
-    return zero_shot_head(text, sources.features).standardized(sources.features)
-
-
-def _discriminant(sources: FeatureSet, shares: Tensor) -> AffineHead:
-    return lda_head(sources.features, shares).standardized(sources.features, shares.any(0))
-
-
-def _are_useful(text: Tensor, sources: FeatureSet) -> bool:
-    """Where fewer than two classes have labels, the names are all there is."""
-    if (sources.label_counts > 0).sum() < 2:
-        return True
-    labeled = sources[sources.is_labeled]
-    return zero_shot_beats_chance(_names(sources, text)(labeled.features), labeled.labels)
-
-
-def zero_shot_beats_chance(logits: Tensor, labels: Tensor) -> bool:
-    """Whether these labels are likelier under the names' standardized logits than under chance."""
-    evidence = torch.stack([_log_likelihoods(scale * logits, labels).sum() for scale in _SCALES_OF_GOOD_NAMES])
-    chance = -len(labels) * math.log(logits.shape[1])
-    return bool(evidence.logsumexp(0) - math.log(len(evidence) / _ODDS_OF_GOOD_NAMES) > chance)
+    weights = _weights_by_head(cv_logits, cv_labels)
+    first_head, *other_heads = (heads[key] * weight for key, weight in weights.items())
+    head = sum(other_heads, first_head)
+    logits = torch.stack([cv_logits[key] * weight for key, weight in weights.items()]).sum(0)
+    is_known = (sources.label_counts > 0) | (text_embeddings is not None)
+    return FittedEnsemble(
+        head=AffineHead(head.weight, head.bias.masked_fill(~is_known, _UNKNOWN_CLASS_LOGIT)),
+        weights=weights,
+        is_known=is_known,
+        cross_validation=CrossValidation(
+            images=validator.images,
+            logits=logits.masked_fill(~is_known, _UNKNOWN_CLASS_LOGIT),
+            probe_logits=probe_logits,
+            leaves_out_domains=validator.leaves_out_domains,
+        ),
+    )
 
 
 def ensemble_weights(logits: Sequence[Tensor], labels: Tensor) -> list[float]:
-    """The posterior mean of the heads' shares. A few labels leave them even, where the best fit would pick one."""
-    steps = [each for each in itertools.product(range(_STEPS + 1), repeat=len(logits)) if sum(each) == _STEPS]
-    mixtures = torch.tensor(steps) / _STEPS
-    rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[: _MOST_LOGITS // logits[0].shape[1]]
-    mixed, labels = torch.einsum("mh,hic->mic", mixtures, torch.stack(list(logits))[:, rows]), labels[rows]
-    evidence = torch.stack(
-        [_log_likelihoods(scale * mixed, labels) @ class_balanced_weights(labels) for scale in _SCALES]
+    """Return the posterior mean of the heads' weights, given their out-of-fold logits.
+
+    With few labels the posterior mean keeps the weights nearly even, where maximum likelihood would pick one head.
+
+    Args:
+        logits: For each head, its standardized logits, of shape (images, classes).
+        labels: Of shape (images,).
+
+    Returns:
+        One weight for each head. They sum to 1.
+    """
+    steps = itertools.product(range(_WEIGHT_GRID_STEPS + 1), repeat=len(logits))
+    grid = torch.tensor([point for point in steps if sum(point) == _WEIGHT_GRID_STEPS]) / _WEIGHT_GRID_STEPS
+    max_images = _MAX_LOGITS // logits[0].shape[1]
+    rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:max_images]
+    labels = labels[rows]
+    # m: a mixture on the grid, h: a head, i: an image, c: a class
+    mixed_logits = torch.einsum("mh,hic->mic", grid, torch.stack(list(logits))[:, rows])
+    image_weights = class_balanced_weights(labels)
+    log_likelihoods = torch.stack(
+        [_log_likelihoods(scale * mixed_logits, labels) @ image_weights for scale in _LOGIT_SCALE_GRID]
     )
-    return (evidence.logsumexp(0).softmax(0) @ mixtures).tolist()
+    posterior = log_likelihoods.logsumexp(0).softmax(0)
+    return (posterior @ grid).tolist()
 
 
-def _log_likelihoods(logits: Tensor, labels: Tensor) -> Tensor:
-    return logits.log_softmax(-1)[..., torch.arange(len(labels)), labels]
+def zero_shot_beats_chance(logits: Tensor, labels: Tensor) -> bool:
+    """Return whether a zero-shot head explains the labels better than chance does, by posterior odds.
+
+    Args:
+        logits: The head's standardized logits, of shape (images, classes).
+        labels: Of shape (images,).
+    """
+    by_scale = torch.stack([_log_likelihoods(scale * logits, labels).sum() for scale in _INFORMATIVE_SCALES])
+    chance_log_likelihood = -len(labels) * math.log(logits.shape[1])
+    return bool(by_scale.logsumexp(0) - math.log(len(by_scale) / _INFORMATIVE_PRIOR_ODDS) > chance_log_likelihood)
 
 
 def class_balanced_weights(labels: Tensor) -> Tensor:
-    """With a mean of 1, and the same sum for every class."""
+    """Return a weight for each label, such that the mean is 1 and every class has the same total."""
     counts = labels.bincount(minlength=1)
     return len(labels) / (counts > 0).sum() / counts[labels]
+
+
+def _weights_by_head(logits: dict[str, Tensor], labels: Tensor) -> dict[str, float]:
+    return dict(zip(logits, ensemble_weights(list(logits.values()), labels), strict=True))
+
+
+def _fit_linear_probe(sources: FeatureSet) -> AffineHead:
+    labeled = sources[sources.is_labeled]
+    head = linear_probe_head(labeled.features, labeled.labels, sources.num_classes)
+    return head.standardized(sources.features, sources.label_counts > 0)
+
+
+def _fit_zero_shot(sources: FeatureSet, text_embeddings: Tensor) -> AffineHead:
+    return zero_shot_head(text_embeddings, sources.features).standardized(sources.features)
+
+
+def _fit_lda(sources: FeatureSet, soft_labels: Tensor) -> AffineHead:
+    return lda_head(sources.features, soft_labels).standardized(sources.features, soft_labels.any(0))
+
+
+def _should_use_zero_shot(sources: FeatureSet, text_embeddings: Tensor) -> bool:
+    if (sources.label_counts > 0).sum() < 2:  # the class names are all there is to go on
+        return True
+    labeled = sources[sources.is_labeled]
+    return zero_shot_beats_chance(_fit_zero_shot(sources, text_embeddings)(labeled.features), labeled.labels)
+
+
+def _log_likelihoods(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return each label's log-probability: logits of shape (..., images, classes) give shape (..., images)."""
+    return logits.log_softmax(-1)[..., torch.arange(len(labels)), labels]

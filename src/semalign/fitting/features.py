@@ -1,4 +1,7 @@
-"""A frozen backbone's features. Each picture goes through it once, whatever its name or folder."""
+"""Feature extraction with a frozen backbone.
+
+Features are cached by the content of the image file, so renaming or moving an image costs no second forward pass.
+"""
 
 import hashlib
 import itertools
@@ -19,6 +22,7 @@ from semalign.data.images.bit_depth import ValueRange
 from semalign.data.images.preprocessing import Pixels, Preprocessing
 from semalign.data.loading.cache import DecodeProblems, ImageFiles
 from semalign.data.loading.store import StorageOptions
+from semalign.errors import count_of
 from semalign.models.backbone import DTYPES, Backbone
 from semalign.setup.build import build_backbone
 from semalign.utils.devices import check_precision, choose_device, to_device
@@ -26,12 +30,29 @@ from semalign.utils.files import json_digest
 from semalign.utils.log import logger
 from semalign.utils.seeding import seed_everything
 
-_CPU_BATCH, _GPU_BATCH = 8, 128  # a CPU is fastest while a batch stays in its cache
-_BETWEEN_SAVES = 16  # batches
+_CPU_BATCH_SIZE = 8  # a CPU is fastest while a batch fits in its cache
+_GPU_BATCH_SIZE = 128
+_BATCHES_PER_CACHE_WRITE = 16
+
+
+def build_feature_extractor(cfg: Config, value_range: ValueRange) -> "FeatureExtractor":
+    """Build the extractor for a config's backbone, preprocessing and device.
+
+    Args:
+        cfg: The config of a fit or of a training run.
+        value_range: The (min, max) pixel values of high-bit-depth images that state no bit depth, or () for none.
+    """
+    seed_everything(0)  # so that a backbone that is not pretrained always gets the same random weights
+    storage = StorageOptions(choose_device(cfg.USE_CUDA), cfg.DATASET.CACHE, cfg.DATALOADER.NUM_WORKERS)
+    preprocessing = Preprocessing(cfg.INPUT.SIZE, cfg.INPUT.FIT, value_range, cfg.INPUT.INTERPOLATION)
+    return FeatureExtractor(build_backbone(cfg), preprocessing, storage)
 
 
 def feature_precision(device: torch.device, setting: str) -> str:
-    """For TRAIN.PRECISION. With no gradients to lose, auto is bf16 wherever that is native."""
+    """Return the precision in which to extract features, given the value of TRAIN.PRECISION.
+
+    There are no gradients to lose, so `auto` means bf16 on any device that supports it natively, and fp32 on others.
+    """
     if setting != AUTO:
         check_precision(device, setting)
         return setting
@@ -40,71 +61,80 @@ def feature_precision(device: torch.device, setting: str) -> str:
     return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def build_feature_extractor(cfg: Config, value_range: ValueRange) -> "FeatureExtractor":
-    seed_everything(0)  # for a backbone that is not pretrained
-    storage = StorageOptions(choose_device(cfg.USE_CUDA), cfg.DATASET.CACHE, cfg.DATALOADER.NUM_WORKERS)
-    preprocessing = Preprocessing(cfg.INPUT.SIZE, cfg.INPUT.FIT, value_range, cfg.INPUT.INTERPOLATION)
-    return FeatureExtractor(build_backbone(cfg), preprocessing, storage)
-
-
 class FeatureExtractor:
+    """Computes the features of image files with a frozen backbone, and caches them on disk.
+
+    Attributes:
+        problems: The unreadable and the out-of-range images among all those that it was asked for.
+        batch_size: The number of images in a forward pass.
+    """
+
     def __init__(self, backbone: Backbone, preprocessing: Preprocessing, storage: StorageOptions) -> None:
-        self.backbone, self.preprocessing = backbone.to(storage.device).eval(), preprocessing
+        self.backbone = backbone.to(storage.device).eval()
+        self.preprocessing = preprocessing
         self.problems = DecodeProblems()
-        self.device, self._storage = storage.device, storage
-        self.batch_size = _CPU_BATCH if self.device.type == "cpu" else _GPU_BATCH
-        weights = hashlib.sha256()
+        self.device = storage.device
+        self.batch_size = _CPU_BATCH_SIZE if self.device.type == "cpu" else _GPU_BATCH_SIZE
+        self._storage = storage
+        weights_hash = hashlib.sha256()
         for tensor in backbone.state_dict().values():
-            weights.update(tensor.cpu().contiguous().numpy())
-        self._model = [weights.hexdigest(), asdict(backbone.spec), astuple(preprocessing)]
+            weights_hash.update(tensor.cpu().contiguous().numpy())
+        self._model_key = [weights_hash.hexdigest(), asdict(backbone.spec), astuple(preprocessing)]
 
     def of(self, dataset: Dataset, items: Sequence[Item], precision: str = "fp32") -> Tensor:
-        """A row for each item, on the CPU. That of an unreadable image is zero, and `problems` names it."""
-        key = json_digest([*self._model, dataset.is_benchmark, precision])
+        """Return the features of some images of a dataset, computing only those that are not cached.
+
+        Returns:
+            A float32 tensor on the CPU, of shape (items, width), not normalised. An unreadable image has a row of
+            zeros, and is listed in `problems`.
+        """
+        key = json_digest([*self._model_key, dataset.is_benchmark, precision])
         cache = ContentCache("features", key, is_on=bool(self._storage.cache))
-        rows_of: dict[str, list[int]] = {}
+        pending: dict[str, list[int]] = {}  # the rows that still lack features, by the digest of their file
         for row, item in enumerate(items):
-            rows_of.setdefault(dataset.digests[item.path] or item.path, []).append(row)
+            pending.setdefault(dataset.digests[item.path] or item.path, []).append(row)
         features = np.zeros((len(items), self.backbone.width), np.float32)
-        width = features.itemsize * self.backbone.width
+        row_bytes = features.itemsize * self.backbone.width
 
-        def place(picture: str, entry: bytes) -> None:
-            """An entry is the features, then any remark on the image's range."""
-            rows = rows_of.pop(picture)
-            features[rows] = np.frombuffer(entry[:width], np.float32)
-            if remark := entry[width:].decode():
-                self.problems.out_of_range.update({items[row].path: remark for row in rows})
+        def fill_rows(digest: str, entry: bytes) -> None:
+            """Unpack a cache entry: the features, followed by the warning, if any, that the image is out of range."""
+            rows = pending.pop(digest)
+            features[rows] = np.frombuffer(entry[:row_bytes], np.float32)
+            if warning := entry[row_bytes:].decode():
+                self.problems.out_of_range.update({items[row].path: warning for row in rows})
 
-        for digest, entry in cache.read(list(rows_of)):
-            place(digest, entry)
-        if rows_of:
-            logger.info(f"Computing the features of {len(rows_of):,} images, in {precision}")
-        paths = [items[rows[0]].path for rows in rows_of.values()]
+        for digest, entry in cache.read(list(pending)):
+            fill_rows(digest, entry)
+        if pending:
+            logger.info(f"Computing the features of {count_of(len(pending), 'image')}, in {precision}")
+        paths = [items[rows[0]].path for rows in pending.values()]
         for entries in self._compute(ImageFiles(dataset, paths, self.preprocessing, self._storage.workers), precision):
             cache.write(entries)
             for digest, entry in entries.items():
-                place(digest, entry)
-        for first, *copies in rows_of.values():
-            unreadable = self.problems.unreadable
-            unreadable.update({items[row].path: unreadable[items[first].path] for row in copies})
+                fill_rows(digest, entry)
+        # What is still pending is unreadable. Only one file of each digest was tried, so list its duplicates too.
+        unreadable = self.problems.unreadable
+        for first, *duplicates in pending.values():
+            unreadable.update({items[row].path: unreadable[items[first].path] for row in duplicates})
         return torch.from_numpy(features)
 
+    @torch.inference_mode()
+    def forward(self, pixels: Pixels, precision: str) -> NDArray[np.float32]:
+        """Run the backbone on pixels of shape (images, H, W, 3), and return features of shape (images, width)."""
+        device, dtype = self.device, DTYPES[precision]
+        with torch.autocast(device.type, dtype) if dtype else nullcontext():
+            return self.backbone(to_device(device, pixels).permute(0, 3, 1, 2)).float().cpu().numpy()
+
     def _compute(self, files: ImageFiles, precision: str) -> Iterator[dict[str, bytes]]:
-        """By digest, a few batches at a time, so that a stopped command loses little."""
-        decoded = zip(files.paths, files.scan(self.problems, "FeatureExtractor"), strict=True)
-        readable = (each for each in decoded if each[0] not in self.problems.unreadable)
+        """Yield cache entries by digest, a few batches at a time, so that an interrupted command loses little work."""
+        decoded = zip(files.paths, files.scan(self.problems, "Features"), strict=True)
+        readable = ((path, pixels) for path, pixels in decoded if path not in self.problems.unreadable)
         entries: dict[str, bytes] = {}
         while batch := list(itertools.islice(readable, self.batch_size)):
             paths, pixels = zip(*batch, strict=True)
             for path, row in zip(paths, self.forward(np.stack(pixels), precision), strict=True):
                 entries[files.dataset.digests[path]] = row.tobytes() + self.problems.out_of_range.get(path, "").encode()
-            if len(entries) >= self.batch_size * _BETWEEN_SAVES:
+            if len(entries) >= self.batch_size * _BATCHES_PER_CACHE_WRITE:
                 yield entries
                 entries = {}
         yield entries
-
-    @torch.inference_mode()
-    def forward(self, pixels: Pixels, precision: str) -> NDArray[np.float32]:
-        device, dtype = self.device, DTYPES[precision]
-        with torch.autocast(device.type, dtype) if dtype else nullcontext():
-            return self.backbone(to_device(device, pixels).permute(0, 3, 1, 2)).float().cpu().numpy()
