@@ -37,7 +37,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages("src"), *(f"semalign.{name}" for name in MAPPED), *config_folders],
     package_dir={"semalign": "src/semalign", **{f"semalign.{name}": name for name in MAPPED}},
-    package_data={"": ["*.yaml", "*.html", "py.typed"]},
+    package_data={"": ["*.yaml", "*.json", "templates/*.html", "py.typed"]},
     install_requires=Path("requirements.txt").read_text(encoding="utf-8").splitlines(),
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["semalign = semalign.tools.__main__:main"]},

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Sequence
 
 from semalign.benchmarking.step_time import SUMMARY_HEADER, Timing, summary_rows, time_command
-from semalign.cli import Parser, add_engine_flag, config_layers, positive, run_command
+from semalign.cli import Parser, add_engine_flag, arguments_from_flags, positive, run_command
 from semalign.config.config import Settings
 from semalign.errors import SemAlignError
 from semalign.tools import train
@@ -38,7 +38,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     # This imports torch, so it must follow all timing: a child process's peak memory starts from its parent's.
     from semalign.benchmarking.gpu_launches import LAUNCH_HEADER, launch_cells
 
-    counts = {name: launch_cells(name, config_layers(*train.parse(words))) for name, words in train_arguments.items()}
+    counts = {
+        name: launch_cells(name, arguments_from_flags(*train.parse(words)).train_layers())
+        for name, words in train_arguments.items()
+    }
     header = [*SUMMARY_HEADER, *LAUNCH_HEADER]
     rows = [row + counts.get(row[0], [""] * len(LAUNCH_HEADER)) for row in summary_rows(timings)]
     print(format_csv(header, rows) if args.format == "csv" else format_table(header, rows, args.format))

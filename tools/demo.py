@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     args, pairs = parser.parse_with_pairs(argv)
     from semalign import api  # torch is slow to import, and --help should not wait for it.
-    from semalign.data.download.install.demo_digits import write_demo_digits
+    from semalign.data.download.demo_digits import write_demo_digits
     from semalign.tools import visualize
 
     images, run = args.output_dir / "images", args.output_dir / "run"

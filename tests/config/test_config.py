@@ -3,7 +3,7 @@
 import pytest
 from support import REPOSITORY, checkout, evaluate, refusal, train
 
-from semalign.cli import Parser, add_data_flags, config_layers
+from semalign.cli import Parser, add_data_flags, arguments_from_flags
 from semalign.config.dassl_keys import BASELINE_KEYS, DASSL_ONLY_KEYS
 from semalign.config.files import read_settings
 from semalign.config.keys import FIT_OPTIONS, SHARED_OPTIONS
@@ -14,7 +14,8 @@ from semalign.sweeps.spec import read_grid
 def from_command_line(*words):
     parser = Parser("")
     add_data_flags(parser)
-    return build_config(*config_layers(*parser.parse_with_pairs([str(word) for word in words])))
+    arguments = arguments_from_flags(*parser.parse_with_pairs(["--root", "images", *map(str, words)]))
+    return build_config(*arguments.train_layers())
 
 
 def test_the_defaults_are_the_papers():

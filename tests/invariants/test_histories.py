@@ -42,7 +42,6 @@ from semalign.data import leakage
 from semalign.data.duplicates import identities
 from semalign.errors import SemAlignError
 from semalign.evaluation.evaluator import Evaluation
-from semalign.fitting import storage
 from semalign.runs.run import Run
 
 CLASSES, DOMAINS, TARGET = ["cat", "dog"], "abd", "d"
@@ -394,7 +393,7 @@ OWNERS = {
     "what a model has seen": mock.patch.object(leakage, "mark_seen_images", lambda dataset, *_: dataset),
     "the labels that a run keeps": mock.patch("semalign.data.folder.relabeling.Relabeling._take_kept"),
     "the stored settings": mock.patch("semalign.fitting.config._stored", lambda _: {}),
-    "the refusal of another experiment": mock.patch.object(storage, "refuse_another_experiment"),
+    "the refusal of another experiment": mock.patch("semalign.fitting.fit.refuse_another_experiment"),
     "the whole replacement": mock.patch.object(Run, "replacing", contextmanager(replacing_in_place)),
     "the setting aside": mock.patch.object(Run, "set_aside"),
 }

@@ -19,7 +19,9 @@ def test_from_a_wheel_outside_the_checkout_train_finds_the_shipped_configs(image
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"semalign"}
-        assert {"semalign/figures/page.html", "semalign/configs/trainers/StyleMatch/v3.yaml"} <= set(wheel.namelist())
+        assert {"semalign/figures/templates/base.html", "semalign/configs/trainers/StyleMatch/v3.yaml"} <= set(
+            wheel.namelist()
+        )
         wheel.extractall(tmp_path / "installed")
     command = [sys.executable, "-m", "semalign.tools", "train", "--root", images, "--output-dir", "run"]
     command += ["--dataset-config-file", "configs/datasets/folder.yaml", *pairs(STUDY)]
