@@ -118,7 +118,7 @@ def arguments_from_flags(args: argparse.Namespace, pairs: Settings) -> "Argument
         raise SemAlignError("Both --dataset and --dataset-config-file name the dataset. Give one of them.")
     from semalign.arguments import Arguments
 
-    flags = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Arguments)}
+    flags: Settings = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Arguments)}
     return Arguments(**flags | {"root": args.positional_root or args.root, "settings": pairs})
 
 

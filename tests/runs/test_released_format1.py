@@ -247,7 +247,7 @@ def test_its_fbcsa_as_a_users_file_trains_like_the_built_in_one(images, tmp_path
     if shown.returncode:
         pytest.skip(f"this checkout does not have commit {RELEASE}")
     (tmp_path / "fbcsa.py").write_bytes(shown.stdout)
-    official = {"TRAINER.FBASA.CONF_THRE": 0.34, "TRAINER.FBASA.CLASSIFIER": "normal"}  # through the node it declares
+    official = {"TRAINER.FBCSA.CONF_THRE": 0.34}
     official |= {"DATALOADER.TRAIN_X.SAMPLER": "SeqDomainSampler"}  # which the built-in FBC-SA chooses by itself
     users = official | {"TRAINER.NAME": f"{tmp_path}/fbcsa.py:FBCSA"}
     trained = train(images, tmp_path / "users", users, engine=engine)
@@ -255,9 +255,6 @@ def test_its_fbcsa_as_a_users_file_trains_like_the_built_in_one(images, tmp_path
     assert (trained["label"], trained["departures"]["TRAINER.FBCSA.CONF_THRE"]) == ("FBC-SA (fbcsa.py)", 0.34)
     assert trained["history"][0]["loss_conformity"] > 0
     assert same_weights(tmp_path / "users", tmp_path / "ours", but=UNSTORED)
-    assert "only 'normal' is supported" in refusal(
-        train, images, tmp_path / "no", users | {"TRAINER.FBASA.CLASSIFIER": "stochastic"}
-    )
 
 
 @pytest.mark.parametrize("start", ["finished/oblong", "finished/oblong/model.safetensors"])

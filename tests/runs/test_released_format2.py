@@ -1,6 +1,8 @@
 """Runs, fits and exports of format 2, written by the commit that released it and opened by the current code."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from support import (
     HAS_DASSL,
     OWN,
     QUICK_FIT,
+    TRAINERS,
     copy_released_runs,
     make_miniature,
     make_scenes,
@@ -202,3 +205,31 @@ def test_its_student_resumes(said):
 def test_a_run_on_dassls_reader_stays_apart_from_the_benchmark(said):
     run("report", "finished/pacs", "finished/dassls", "--format", "csv")
     assert [line.split(",")[1] for line in said().splitlines()[1:]] == ["SSDGPACS", "PACS"]
+
+
+METHODS_IN_A_SCRIPT = """
+import json, sys
+from semalign.config.option import Option, without
+from semalign.methods import find_method
+from {module} import code_digest
+
+digests = {{}}
+for name in json.loads(sys.argv[1]):
+    base = find_method(name)
+    own = {{"WEIGHT": Option(0.5, "weighs a loss", minimum=0), "KIND": Option("a", "its kind", choices=("a", "b"))}}
+    type("Mine", (base,), {{"options": without(base.options, "C_OPTIM.GAMMA") | own, "__module__": "__main__"}})
+    digests[name] = code_digest("Mine")
+json.dump(digests, open("{file}", "w"))
+"""
+
+
+def test_a_method_in_a_script_keeps_the_digest_that_its_runs_have_stored(tmp_path):
+    """Otherwise an upgrade would count as an edit of the method, and its runs could not be resumed."""
+    (tmp_path / "code").mkdir()
+    released = METHODS_IN_A_SCRIPT.format(module="semalign.methods.lookup", file="then.json")
+    run_released(RELEASE, tmp_path / "code", released, TRAINERS, tmp_path)
+    today = METHODS_IN_A_SCRIPT.format(module="semalign.methods.code_digest", file="now.json")
+    subprocess.run([sys.executable, "-c", today, json.dumps(TRAINERS)], cwd=tmp_path, check=True)
+    then, now = (json.loads((tmp_path / name).read_text()) for name in ("then.json", "now.json"))
+    assert now == then
+    assert len(set(now.values())) > len(TRAINERS) / 2

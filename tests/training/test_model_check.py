@@ -15,7 +15,7 @@ from support import ENGINES, TRAINERS, config, make_folder, refusal, same_weight
 
 import semalign
 from semalign.data.registry import read_dataset
-from semalign.methods.registry import code_digest
+from semalign.methods.code_digest import code_digest
 from semalign.setup.build import build_method
 from semalign.training.model_check import ModelCheck
 from semalign.training.trainer import Trainer

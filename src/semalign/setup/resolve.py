@@ -21,7 +21,8 @@ from semalign.config.merging import last_given, merge_layers, validate_list_sett
 from semalign.config.option import AUTO, Option, Role, under
 from semalign.errors import SemAlignError, join_names
 from semalign.methods import Method, all_methods, find_method
-from semalign.methods.registry import code_digest, imports_digest, is_shipped, reference_to, split_reference
+from semalign.methods.code_digest import code_digest, imports_digest
+from semalign.methods.registry import is_shipped, reference_to, split_reference
 from semalign.models.pretrained.input_stats import PAPER_WEIGHTS
 from semalign.runs.run import Run
 from semalign.setup.defaults import dependent_defaults
