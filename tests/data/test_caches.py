@@ -114,10 +114,10 @@ def test_a_streamed_file_that_changes_during_training_is_refused(dataset):
 
 
 def test_a_file_too_large_for_memory_is_refused_if_it_changes_while_it_is_decoded(dataset, monkeypatch):
-    monkeypatch.setattr(digests, "_MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(digests, "_MAX_BYTES_IN_MEMORY", 0)
     path, digest = dataset.image_dir / VICTIM, dataset.digests[VICTIM]
-    with open_image(path, (), digest) as shown:
-        assert shown.image.size == (16, 16)
+    with open_image(path, (), digest) as decoded:
+        assert decoded.image.size == (16, 16)
     with pytest.raises(ChangedFileError), open_image(path, (), digest):
         noise(99).save(path)
 
@@ -205,7 +205,7 @@ def test_an_index_with_one_wrong_digit_is_not_used(dataset, caches, monkeypatch)
 @pytest.mark.parametrize(
     ("error", "cause"), [(MemoryError(), "memory ran out"), (system_error(errno.EMFILE), "too many files")]
 )
-def test_a_shortage_stops_the_command_and_is_not_cached(dataset, compute, error, cause):
+def test_running_out_of_resources_stops_the_command_and_is_not_cached(dataset, compute, error, cause):
     with failing(error):
         assert cause in refusal(compute, dataset)
         assert cause in refusal(file_digests, dataset.image_dir, [VICTIM], use_cache=False)

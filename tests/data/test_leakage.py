@@ -1,4 +1,4 @@
-"""Nothing that is scored was learnt from: copies in any form, groups, reserved rows, hidden labels and exports."""
+"""No evaluation image was trained on: duplicates in any form, groups, reserved rows, hidden labels and exports."""
 
 import json
 import random
@@ -37,8 +37,8 @@ def root(tmp_path):
 
 
 @pytest.fixture
-def _by_heart(monkeypatch, tmp_path):
-    """Features that tell single images apart, as a large backbone's do, so that a head can learn them by heart."""
+def _memorising_features(monkeypatch, tmp_path):
+    """Features that tell single images apart, as a large backbone's do, so that a head can memorise them."""
 
     def forward(features, pixels, _):
         patterns = (pixels - pixels.mean((1, 2), keepdims=True)).reshape(len(pixels), -1)
@@ -51,24 +51,24 @@ def _by_heart(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("form", COPY_FORMS)
-def test_a_targets_copies_among_the_sources_are_left_out_and_listed(root, tmp_path, said, form):
+def test_duplicates_of_the_target_among_the_sources_are_left_out_and_listed(root, tmp_path, said, form):
     for number in range(6):
         save_copy(root / f"d/cat/{number}.png", root / ["a/cat", "b/unlabeled"][number % 2] / f"leak{number}", form)
     for result in quick_fit(root, tmp_path / "fit", settings=ON_D), train(root, tmp_path / "run", ON_D, base=SHORT):
         assert (result["copies"]["of_target"], result["scored_on"]["images"]) == (6, 20)
     assert all("leak" not in (tmp_path / name / "split.json").read_text() for name in ("fit", "run"))
     run("check", "--root", root, "--target-domains", "d")
-    assert "left out: it is also d/cat/0.png" in (printed := said()) and "No faults" not in printed
+    assert "left out: duplicate of d/cat/0.png" in (printed := said()) and "No faults" not in printed
 
 
-def test_exact_takes_only_equal_bytes_for_copies(root):
+def test_exact_treats_only_equal_bytes_as_duplicates(root):
     for number, form in enumerate(["bytes", "jpeg"]):
         save_copy(root / f"d/cat/{number}.png", root / f"a/cat/{form}", form)
     assert paths(read(root, ON_D | {"DATASET.SEPARATE_COPIES": "exact"}).duplicates.of_target) == {"a/cat/bytes.png"}
 
 
 @pytest.mark.parametrize("model", ["fit", "fit/model.safetensors", "train", "second"])
-def test_a_model_knows_resized_training_images_when_their_files_have_gone(root, tmp_path, model):
+def test_a_model_recognises_resized_training_images_when_their_files_have_gone(root, tmp_path, model):
     quick_fit(root, tmp_path / "fit", settings=ON_D), run("export", tmp_path / "fit")
     train(root, tmp_path / "train", ON_D, base=SHORT)
     others = make_scenes(tmp_path / "others", seed=1)
@@ -82,8 +82,8 @@ def test_a_model_knows_resized_training_images_when_their_files_have_gone(root, 
     assert card["evaluated_on"].endswith("less 12 that the model trained on")
 
 
-def meaningless(root, places, images=60):
-    """Images of one colour, each in all the places, with labels drawn by lot."""
+def randomly_labeled(root, places, images=60):
+    """Images of one colour, each in all the places, with random labels."""
     for number in range(images):
         save(scene(0, number), original := root.parent / "original.png")
         name = f"class_{random.Random(number).randrange(3)}"
@@ -93,9 +93,9 @@ def meaningless(root, places, images=60):
 
 
 @pytest.mark.parametrize("places", [[("a", "first"), ("a", "second")], [("a", "x"), ("b", "x")]])
-@pytest.mark.usefixtures("_by_heart")
-def test_cross_validation_goes_by_image(tmp_path, places):
-    root = meaningless(tmp_path / "images", places)
+@pytest.mark.usefixtures("_memorising_features")
+def test_cross_validation_keeps_duplicates_in_one_fold(tmp_path, places):
+    root = randomly_labeled(tmp_path / "images", places)
 
     def accuracy(name, separates):
         result = quick_fit(root, tmp_path / name, settings={"DATASET.SEPARATE_COPIES": separates})
@@ -104,7 +104,7 @@ def test_cross_validation_goes_by_image(tmp_path, places):
     assert accuracy("by image", True) < 50 < 65 < accuracy("by file", False)
 
 
-def test_an_audit_does_not_let_a_wrong_labels_copy_vouch_for_it(root, tmp_path):
+def test_an_audit_finds_a_label_error_that_its_duplicates_repeat(root, tmp_path):
     (root / "a/cat/0.png").rename(root / "a/dog/wrong.png")
     for form in COPY_FORMS:
         save_copy(root / "a/dog/wrong.png", root / f"b/dog/wrong {form}", form)
@@ -114,7 +114,7 @@ def test_an_audit_does_not_let_a_wrong_labels_copy_vouch_for_it(root, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_cluster_lies_in_one_fold_and_no_head_is_tried_on_it_after_learning_from_it(seed):
+def test_a_cluster_lies_in_one_fold_and_no_head_is_validated_on_a_cluster_it_was_trained_on(seed):
     rng = torch.Generator().manual_seed(seed)
     labels, domains, clusters = (torch.randint(*ends, (80,), generator=rng) for ends in [(-1, 3), (0, 3), (0, 30)])
     sources = FeatureSet(torch.zeros(80, 1), labels, domains, 3, clusters)
@@ -143,7 +143,7 @@ def patients(root, folder_of, count=24):
     ("column", "settings"),
     [("patient_id", {}), ("who", {"DATASET.GROUP": "who"}), (None, {"DATASET.LAYOUT": "class/group"})],
 )
-@pytest.mark.usefixtures("_by_heart")
+@pytest.mark.usefixtures("_memorising_features")
 def test_a_group_stays_on_one_side_of_the_held_out_split_and_of_the_folds(tmp_path, column, settings):
     root = tmp_path / "images"
     rows = patients(root, lambda label, patient: "all" if column else f"{label}/P{patient}")
@@ -163,7 +163,7 @@ def test_a_group_stays_on_one_side_of_the_held_out_split_and_of_the_folds(tmp_pa
 
 @pytest.mark.parametrize("column", ["patient_id", "case"])
 @pytest.mark.parametrize("scored", [["P00"], ["P00", "P01"]])
-def test_a_table_of_a_few_patients_is_held_to_the_runs_groups(tmp_path, column, scored):
+def test_a_table_of_a_few_patients_is_checked_against_the_runs_groups(tmp_path, column, scored):
     root, header = tmp_path / "images", f"path,{column},label"
     rows = patients(root, lambda *_: "all", count=6)
     first = write_table(tmp_path / "first.csv", [row for row in rows if "_0." not in row[0]], header)
@@ -213,7 +213,7 @@ def test_reserved_rows_are_scored_and_never_trained_on(root, tmp_path, column, t
     assert result["scored_on"]["images"] == 20 and '"d/' not in (tmp_path / "run/split.json").read_text()
 
 
-def test_hidden_and_held_out_labels_only_ever_score(root, tmp_path):
+def test_hidden_and_held_out_labels_affect_only_the_metrics(root, tmp_path):
     """The split file fixes the labeled images, and then every other label is changed."""
     task = ON_D | {"DATASET.NUM_LABELED": 8, "DATASET.SPLIT_DIR": tmp_path / "splits"}
     files = sorted(path.relative_to(root).as_posix() for path in root.rglob("*.png"))
@@ -250,10 +250,10 @@ def test_an_export_on_its_own_says_in_the_result_and_in_every_table_that_overlap
     on_a = {"DATASET.TARGET_DOMAINS": "a"}
     known = train(root, tmp_path / "known", on_a | {"MODEL.INIT_WEIGHTS": beside}, base=SHORT)
     assert (known["scored_on"]["images"], known["overlap_unknown"]) == (2, False)
-    for start, name in [(alone, "unknown"), (tmp_path / "unknown", "its heir")]:
+    for start, name in [(alone, "unknown"), (tmp_path / "unknown", "fine-tuned")]:
         result = train(root, tmp_path / name, ON_D | {"MODEL.INIT_WEIGHTS": start}, base=SHORT)
         assert result["overlap_unknown"] and "overlap with them is unknown" in result["evaluated_on"]
-    assert scores(tmp_path / "its heir", root)["overlap_unknown"]
+    assert scores(tmp_path / "fine-tuned", root)["overlap_unknown"]
     said()
     run("report", tmp_path / "unknown", "--per-target", "--per-seed")
     assert said().count("learnt from is unknown: ERM, seed 1 (d)") == 3
@@ -268,9 +268,9 @@ def test_another_models_export_in_a_runs_folder_is_not_taken_for_its_own(root, t
     assert scores(tmp_path / "first/model.safetensors", root)["overlap_unknown"]
 
 
-def test_sources_that_are_all_copies_of_the_target_are_refused(root, tmp_path):
+def test_sources_that_are_all_duplicates_of_the_target_are_refused(root, tmp_path):
     for path in root.glob("a/*/*.png"):
         save_copy(path, root / "small" / path.parent.name / path.stem, "smaller")
     flags = ["--source-domains", "a", "--target-domains", "small"]
-    assert "copies of target images" in refusal(train, root, tmp_path / "run", {}, *flags, base=SHORT)
-    assert "copies of target images" in refusal(quick_fit, root, tmp_path / "run", *flags)
+    assert "duplicates of target images" in refusal(train, root, tmp_path / "run", {}, *flags, base=SHORT)
+    assert "duplicates of target images" in refusal(quick_fit, root, tmp_path / "run", *flags)

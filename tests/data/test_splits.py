@@ -1,3 +1,5 @@
+"""The benchmarks' readers, the labeled/unlabeled split and its files, and the domain sampler."""
+
 import json
 import os
 import random
@@ -25,7 +27,7 @@ def read(root, changes=None):
     return read_dataset(config(root, changes, base=PACS))
 
 
-def test_every_digest_of_ssdg_benchmarks_generator(real_data, tmp_path):
+def test_splits_match_those_of_ssdg_benchmarks_generator(real_data, tmp_path):
     digests = json.loads((real_data / "splits/pacs_digests.json").read_text())
     assert len(digests) == 16
     for name, expected in digests.items():
@@ -63,7 +65,7 @@ def test_a_split_does_not_depend_on_the_order_of_a_listing(images, monkeypatch, 
 
 
 @pytest.mark.parametrize("benchmark", BENCHMARKS.values(), ids=lambda each: each.key)
-def test_classes_and_parts_of_each_benchmark(miniatures, benchmark):
+def test_classes_and_splits_of_each_benchmark(miniatures, benchmark):
     classes, target = len(CLASS_NAMES[benchmark.key]), benchmark.domains[1]
     changes = {"DATASET.NAME": benchmark.name, "DATASET.TARGET_DOMAINS": target, "DATASET.NUM_LABELED": 3 * classes}
     dataset = read(miniatures, changes)
@@ -114,7 +116,7 @@ def test_a_read_only_dataset_is_not_written(pacs):
     [
         (["photo/dog/000000.jpg", 0, "photo"], "a target image"),
         (["sketch/dog/000002.jpg", 0, "sketch"], "not a training image"),
-        (["sketch/dog/000000.jpg", 3, "sketch"], "is label 0 of sketch"),
+        (["sketch/dog/000000.jpg", 3, "sketch"], "has label 0 in sketch"),
         (["sketch/dog/000000.jpg", 0, "sketch"], "twice"),
         ("sketch", "expected [path, label, domain]"),
     ],
@@ -133,7 +135,7 @@ def test_older_office_home_files_with_numbered_folders(miniatures, tmp_path):
     assert read(miniatures, changes).split.labeled == [Item("art/train/Alarm_Clock/000000.jpg", 0, "art")]
 
 
-def test_lists_as_people_save_them(pacs):
+def test_lists_may_have_backslashes_blank_lines_and_a_byte_order_mark(pacs):
     (pacs / "pacs").chmod(0o555)
     expected = read(pacs)
     for file in (pacs / "pacs/splits").iterdir():
@@ -142,7 +144,7 @@ def test_lists_as_people_save_them(pacs):
     assert read(pacs) == expected
 
 
-def test_the_original_office_home_gets_both_layouts(tmp_path):
+def test_the_original_office_home_is_refused_with_the_expected_and_the_found_layout(tmp_path):
     (tmp_path / "office_home_dg/Art/Alarm_Clock").mkdir(parents=True)
     (tmp_path / "office_home_dg/Art/Alarm_Clock/1.jpg").touch()
     message = refusal(read, tmp_path, {"DATASET.NAME": "SSDGOfficeHome", "DATASET.TARGET_DOMAINS": "art"})
@@ -164,7 +166,7 @@ def test_refusals(miniatures, changes, cause):
     assert cause in refusal(read, miniatures, changes)
 
 
-def test_a_domain_smaller_than_its_share_is_repeated():
+def test_a_domain_too_small_for_a_batch_is_repeated():
     batches = list(DomainSampler([range(3), range(10, 19)], 4).one_pass(random.Random(0)))
     assert [set(batch[:4]) for batch in batches] == [{0, 1, 2}] * 2
     assert len({entry for batch in batches for entry in batch[4:]}) == 8

@@ -1,1 +1,1 @@
-"""From files on disk to batches of pixels: readers, splits, the decoded-image cache and sampling."""
+"""The data pipeline: dataset readers, splits, leakage checks, image decoding, caches and samplers."""

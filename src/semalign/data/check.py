@@ -1,4 +1,4 @@
-"""What a dataset holds, and what is wrong with it, before anything trains on it."""
+"""The tables that `semalign check` prints: image counts, duplicates, and files that cannot be decoded."""
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -15,46 +15,55 @@ COUNTS_HEADER = ("Domain", "Class", "Labeled", "Unlabeled", "Held out", "Test")
 
 
 def count_images(dataset: Dataset) -> list[list[object]]:
-    """A row for each domain and class, with the domain's unlabeled images of unknown class last."""
-    parts = [dataset.split.labeled, dataset.split.unlabeled, dataset.val, dataset.test]
-    tallies = [Counter((item.domain, item.label) for item in part) for part in parts]
+    """Count the images in each split, and return a row of `COUNTS_HEADER` for each domain and class.
+
+    A domain that has images of unknown class ends with a "(no label)" row.
+    """
+    splits = [dataset.split.labeled, dataset.split.unlabeled, dataset.val, dataset.test]
+    counters = [Counter((item.domain, item.label) for item in split) for split in splits]
     domains = dict.fromkeys([*dataset.sources, *dataset.targets, *(item.domain for item in dataset.val + dataset.test)])
-    return [
-        [domain, name, *numbers]
-        for domain in domains
-        for label, name in [*enumerate(dataset.class_names), (NO_LABEL, "(no label)")]
-        if any(numbers := [tally[domain, label] for tally in tallies]) or label != NO_LABEL
-    ]
+    rows: list[list[object]] = []
+    for domain in domains:
+        for label, name in [*enumerate(dataset.class_names), (NO_LABEL, "(no label)")]:
+            counts = [counter[domain, label] for counter in counters]
+            if label != NO_LABEL or any(counts):
+                rows.append([domain, name, *counts])
+    return rows
 
 
 def list_duplicates(dataset: Dataset) -> list[tuple[str, str]]:
-    """Each file that is a copy of a scored image or shares its group, and what becomes of it."""
-    identities, found, scored = dataset.identities, dataset.duplicates, dataset.val + dataset.test
-    twins = {identities.image(item.path): f"it is also {item.path}" for item in scored}
-    mates = {identities.cluster(item.path): f"it shares a group with {item.path}" for item in scored}
+    """Return (path, what training does with it and why) for each file that could leak or has conflicting labels.
+
+    This only describes what `semalign.data.leakage` has found. It searches for nothing.
+    """
+    identities, duplicates = dataset.identities, dataset.duplicates
+    evaluated = dataset.val + dataset.test
+    path_by_image = {identities.image(item.path): item.path for item in evaluated}
+    path_by_cluster = {identities.cluster(item.path): item.path for item in evaluated}
 
     def reason(path: str) -> str:
-        return twins.get(identities.image(path)) or mates.get(identities.cluster(path), "it is also in the target")
+        if other := path_by_image.get(identities.image(path)):
+            return f"duplicate of {other}"
+        if other := path_by_cluster.get(identities.cluster(path)):
+            return f"in the same group as {other}"
+        return "also in the target"
 
-    return [
-        *((item.path, f"left out: {reason(item.path)}") for item in found.of_target + found.of_held_out),
-        *((item.path, "unlabeled: it also has another label") for item in found.two_labels),
-        *(
-            (twin.path, f"kept by this protocol: it is also {item.path}")
-            for item, twin in kept_duplicates(scored, dataset)
-        ),
-    ]
+    rows = [(item.path, f"left out: {reason(item.path)}") for item in duplicates.of_target + duplicates.of_held_out]
+    rows += [(item.path, "unlabeled: a duplicate has another label") for item in duplicates.two_labels]
+    for item, trained in kept_duplicates(evaluated, dataset):
+        rows.append((trained.path, f"kept by this protocol: duplicate of {item.path}"))
+    return rows
 
 
 def find_decode_problems(dataset: Dataset, value_range: ValueRange, workers: int) -> DecodeProblems:
-    """Decode every image, and note those that cannot be read or lie far outside the range."""
+    """Decode every image in `workers` threads, and return those that are unreadable or far outside `value_range`."""
     problems = DecodeProblems()
 
     def decode(item: Item) -> None:
         try:
-            with open_image(dataset.image_dir / item.path, value_range) as (_, remark):
-                if remark:
-                    problems.out_of_range[item.path] = remark
+            with open_image(dataset.image_dir / item.path, value_range) as decoded:
+                if decoded.range_warning:
+                    problems.out_of_range[item.path] = decoded.range_warning
         except UnreadableImageError as error:
             problems.unreadable[item.path] = error.reason
 

@@ -1,4 +1,4 @@
-"""From DATASET.NAME to a dataset. Every reader's images take this one way to a run."""
+"""The entry point for reading a dataset: pick the reader for DATASET.NAME, then split what it finds."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,23 +16,32 @@ from semalign.data.request import DataRequest
 from semalign.data.splits import leave_domains_out
 from semalign.errors import SemAlignError, unknown_name
 
-Reader = Callable[[Config], Dataset]  # of the whole config, for one of Dassl's datasets may read any key
+Reader = Callable[[Config], Dataset]  # takes the whole config, because one of Dassl's datasets may read any key
 
 BUILTIN_DATASETS = (*BENCHMARKS, FOLDER)
 
 
 def read_dataset(cfg: Config, read_other: Reader | None = None) -> Dataset:
-    """`read_other` finds the images of a dataset that is not ours, as Dassl's registry does."""
+    """Read the dataset that DATASET.NAME names, and divide it into labeled, unlabeled, validation and test images.
+
+    Args:
+        cfg: The run's config.
+        read_other: The reader for a name that is not in `BUILTIN_DATASETS`, such as one in Dassl's registry.
+
+    Raises:
+        SemAlignError: If the name is unknown, a setting does not apply to this dataset, or the files cannot be split
+            as the config asks.
+    """
     request = DataRequest.from_config(cfg)
     name = request.name
     if not name:
-        raise SemAlignError("No dataset is named. Add --dataset-config-file, such as configs/datasets/ssdg_pacs.yaml.")
+        raise SemAlignError("No dataset is named. Give a folder of images as ROOT, or a benchmark with --dataset pacs.")
     for key, option in SHARED_OPTIONS.items():
         if option.for_folders and name != FOLDER and cfg[key] not in (option.default, ""):
-            raise SemAlignError(f"{key} is for {FOLDER}, not {name}. Use configs/datasets/folder.yaml.")
+            raise SemAlignError(f"{key} is for {FOLDER}, not {name}. Leave it out, or use --dataset folder.")
     if name in BENCHMARKS:
         if request.separate_copies:
-            raise SemAlignError(f"{name} keeps its copies, as its protocol does. Leave out DATASET.SEPARATE_COPIES.")
+            raise SemAlignError(f"The protocol of {name} keeps duplicate images. Leave out DATASET.SEPARATE_COPIES.")
         dataset = _with_digests(BENCHMARKS[name].read(request), request)
     elif name == FOLDER:
         dataset = partition_dataset(read_folder(request), request)
@@ -46,9 +55,9 @@ def read_dataset(cfg: Config, read_other: Reader | None = None) -> Dataset:
 
 
 def total_labels(cfg: Config, per_class: int) -> int:
-    """The DATASET.NUM_LABELED that gives each class of each source so many."""
+    """Return the DATASET.NUM_LABELED that gives `per_class` labels to each class of each source domain."""
     if per_class < 1:
-        raise SemAlignError(f"The labels for each class must be 1 or more, not {per_class}.")
+        raise SemAlignError(f"The number of labels per class must be 1 or more, not {per_class}.")
     request = DataRequest.from_config(cfg)
     if benchmark := BENCHMARKS.get(request.name):
         sources, _ = leave_domains_out(benchmark.domains, request.source_domains, request.target_domains)

@@ -1,4 +1,4 @@
-"""Which images a run asks for, and how they are to be read and divided."""
+"""The settings that say which images a run uses, and how they are read and split."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -9,12 +9,21 @@ from semalign.config.keys import FIT
 
 @dataclass(frozen=True, kw_only=True)
 class DataRequest:
-    """What a reader needs of a config. The fields from `name` on are keys of DATASET; docs/config.md explains each."""
+    """The settings that a dataset reader needs from a config.
 
-    seed: int  # of the split
-    needs_labels: bool  # else a class may have fewer than were asked for, or none
-    workers: int  # threads that decode images
-    uses_legacy_split: bool  # The run was begun by a release that knew only copies with equal bytes, and no groups.
+    Each field from `name` on holds the DATASET key of the same name, which docs/config.md explains.
+
+    Attributes:
+        seed: The seed of the split: DATASET.SPLIT_SEED if it is set, else SEED.
+        needs_labels: Whether every class must have as many labels as were asked for. `fit` accepts fewer, or none.
+        workers: The number of threads that decode images.
+        uses_legacy_split: Whether the run was started by a release that knew neither near-duplicates nor groups.
+    """
+
+    seed: int
+    needs_labels: bool
+    workers: int
+    uses_legacy_split: bool
     name: str
     root: str
     source_domains: Sequence[str]
@@ -40,6 +49,7 @@ class DataRequest:
 
     @classmethod
     def from_config(cls, cfg: Config) -> "DataRequest":
+        """Collect the dataset settings from a config."""
         keys = {field.name: f"DATASET.{field.name.upper()}" for field in fields(cls)}
         return cls(
             seed=cfg["DATASET.SPLIT_SEED"] if cfg["DATASET.SPLIT_SEED"] >= 0 else cfg["SEED"],

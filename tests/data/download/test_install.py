@@ -1,21 +1,26 @@
-"""Against a server of our own on the loopback address. Every call names it as the mirror."""
+"""Downloading and unpacking. Every download names the tests' own loopback server as the mirror."""
 
 import hashlib
 import io
+import random
 import shutil
 import tarfile
 import threading
 import zipfile
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from support import make_miniature, refusal, run, snapshot
 
+from semalign.data.download.install import DamagedArchiveError, unpack
 from semalign.data.download.urls import DOWNLOADS
 from semalign.utils import limits
 
 SPLIT = "photo_nlab21_seed1.json"
+
+needs_tar_filter = pytest.mark.skipif(not hasattr(tarfile, "data_filter"), reason="tar needs Python 3.11.4 or later")
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -47,6 +52,20 @@ def zipped(files):
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in files.items():
             archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def tarred(files, links=()):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+        for name, target in links:
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.SYMTYPE, target
+            archive.addfile(link)
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
 
 
@@ -101,7 +120,7 @@ def test_a_download_that_is_cut_off_resumes(server, download, root):
     assert (root / "pacs/images/photo").is_dir()
 
 
-def test_a_server_that_stalls_is_asked_again(server, download, root, monkeypatch):
+def test_a_server_that_stalls_is_retried(server, download, root, monkeypatch):
     monkeypatch.setattr("semalign.data.download.install._STALL_SECONDS", 1)
     monkeypatch.setattr("semalign.data.download.install._RETRIES", 1)
     server.stalls = 1
@@ -110,7 +129,7 @@ def test_a_server_that_stalls_is_asked_again(server, download, root, monkeypatch
     assert (root / "pacs/images/photo").is_dir()
 
 
-def test_drives_reason_is_given(download, monkeypatch):
+def test_google_drives_reason_is_reported(download, monkeypatch):
     def refuse(*_, **__):
         raise RuntimeError("Failed to retrieve file url:\n\n\tToo many users have viewed\n\tthis file.")
 
@@ -123,14 +142,14 @@ def test_drives_reason_is_given(download, monkeypatch):
     [
         (None, "refused"),
         (b"<html>Quota exceeded</html>", "may be a web page"),
-        (zipped({"pacs/images/art_painting/dog/0.jpg": "x"}), "has 1 images, not 84"),
-        (zipped({"readme": "x"}), "holds no images/art_painting"),
+        (zipped({"pacs/images/art_painting/dog/0.jpg": "x"}), "has 1 image, not 84"),
+        (zipped({"readme": "x"}), "does not contain images/art_painting"),
         (zipped({"../../../outside": "x"}), "outside its own folder"),
         (zipped({"a": "intact"}).replace(b"intact", b"broken"), "damaged"),
     ],
     ids=range(6),
 )
-def test_a_bad_download_leaves_nothing_and_an_archive_by_hand_is_taken(server, download, root, served, cause):
+def test_a_bad_download_leaves_nothing_and_an_archive_saved_by_hand_is_used(server, download, root, served, cause):
     good, server.files["pacs.zip"] = server.files["pacs.zip"], served
     message = refusal(download, "pacs")
     assert cause in message
@@ -143,6 +162,7 @@ def test_a_bad_download_leaves_nothing_and_an_archive_by_hand_is_taken(server, d
     assert (root / "downloads/pacs.zip").exists()
 
 
+@needs_tar_filter
 def test_an_archive_past_the_limit_is_refused_from_its_header(server, download):
     header = tarfile.TarInfo("huge")
     header.size = limits.ARCHIVE_BYTES + 1
@@ -158,7 +178,7 @@ def test_a_split_that_runs_may_have_used_is_kept(download, root, said):
     assert "is kept, though the published file differs" in said()
 
 
-def test_weights_are_held_to_their_checksum_and_one_failure_stops_no_other(server, download, root, monkeypatch):
+def test_weights_are_checked_against_their_checksum_and_one_failure_stops_no_other(server, download, root, monkeypatch):
     server.files |= {"vgg_normalised.pth": b"weights", "decoder.pth": b"weights"}
     assert "SHA-256" in refusal(download, "adain", "pacs")
     assert ((root / "weights").exists(), (root / "pacs").exists()) == (False, True)
@@ -168,7 +188,7 @@ def test_weights_are_held_to_their_checksum_and_one_failure_stops_no_other(serve
     assert (root / "weights/decoder.pth").read_bytes() == b"weights"
 
 
-def test_minidomainnet_is_put_together_and_held_to_its_lists(server, download, root, miniatures):
+def test_minidomainnet_is_assembled_and_checked_against_its_lists(server, download, root, miniatures):
     for name in ("clipart", "painting", "real", "sketch", "splits_mini"):
         server.files[f"{name}.zip"] = zipped(contents(miniatures / "domainnet" / name, f"{name}/"))
     server.files["minidomainnet_splits.zip"] = zipped({"real_nlab1890_seed1.json": "published"})
@@ -176,3 +196,68 @@ def test_minidomainnet_is_put_together_and_held_to_its_lists(server, download, r
     assert contents(root / "domainnet/real") == contents(miniatures / "domainnet/real")
     shutil.rmtree(root / "domainnet/real/ant")
     assert "real/ant/000000.jpg" in refusal(download, "minidomainnet")
+
+
+every_format = pytest.mark.parametrize("pack", [zipped, pytest.param(tarred, marks=needs_tar_filter)])
+
+
+@pytest.fixture
+def unpack_bytes(tmp_path, root):
+    """Unpack an archive's bytes into `root`, and return the files that are there afterwards."""
+
+    def unpack_into_root(content):
+        (tmp_path / "archive").write_bytes(content)
+        unpack(tmp_path / "archive", root)
+        return contents(root)
+
+    root.mkdir()
+    return unpack_into_root
+
+
+@every_format
+def test_system_files_are_not_unpacked(unpack_bytes, pack):
+    files = {"./a/0.jpg": b"image", "__MACOSX/a/0.jpg": b"x", "a/._0.jpg": b"x", ".DS_Store": b"x"}
+    assert unpack_bytes(pack(files)) == {"a/0.jpg": b"image"}
+
+
+def test_backslashes_in_a_zip_separate_folders(unpack_bytes):
+    assert unpack_bytes(zipped({"a\\": b"", "a\\0.jpg": b"image"})) == {"a/0.jpg": b"image"}
+
+
+@every_format
+@pytest.mark.parametrize("name", ["../outside", "..\\outside", "{tmp_path}/outside"])
+def test_a_path_outside_the_folder_is_refused_before_anything_is_written(unpack_bytes, root, tmp_path, pack, name):
+    archive = pack({"first": b"x", name.format(tmp_path=tmp_path): b"x"})
+    assert "outside its own folder" in refusal(unpack_bytes, archive)
+    assert not list(root.iterdir()) and not (tmp_path / "outside").exists()
+
+
+@needs_tar_filter
+def test_a_link_in_a_tar_is_skipped(unpack_bytes, tmp_path):
+    assert unpack_bytes(tarred({"up/file": b"x"}, links=[("up", "..")])) == {"up/file": b"x"}
+    assert not (tmp_path / "file").exists()
+
+
+@every_format
+@pytest.mark.parametrize("limit", ["ARCHIVE_FILES", "ARCHIVE_BYTES", "free space"])
+def test_too_large_an_archive_is_refused_before_anything_is_written(unpack_bytes, root, monkeypatch, pack, limit):
+    if limit == "free space":
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1))
+    else:
+        monkeypatch.setattr(limits, limit, 1)
+    message = refusal(unpack_bytes, pack({"a": b"x", "b": b"x"}))
+    assert ("is free" if limit == "free space" else "past the limit") in message
+    assert not list(root.iterdir())
+
+
+@every_format
+def test_a_truncated_archive_is_reported_as_damaged(unpack_bytes, pack):
+    archive = pack({"a": random.Random(0).randbytes(100_000)})
+    with pytest.raises(DamagedArchiveError):
+        unpack_bytes(archive[:50_000])
+
+
+def test_without_the_extraction_filter_a_tar_is_refused_and_a_zip_still_unpacks(unpack_bytes, monkeypatch):
+    monkeypatch.delattr(tarfile, "data_filter", raising=False)
+    assert "needs Python 3.11.4" in refusal(unpack_bytes, tarred({"a": b"x"}))
+    assert unpack_bytes(zipped({"a": b"x"})) == {"a": b"x"}

@@ -1,4 +1,4 @@
-"""Copies of an image are found in any format, size and compression, and distinct images stay distinct."""
+"""Near-duplicates of an image are found in any format, size and compression, and distinct images stay distinct."""
 
 import io
 import itertools
@@ -54,12 +54,12 @@ def signatures_in(folder):
     return {path: known[digest] for path, digest in digests.items() if digest in known}
 
 
-def sets_of(signatures):
+def clusters_of(signatures):
     found = find_duplicates(signatures, lambda: signatures, use_cache=False)
     return sorted(sorted(name for name in found if found[name] == smallest) for smallest in set(found.values()))
 
 
-COPIES = {
+DUPLICATES = {
     "JPEG 75": lambda image: compressed(image, "JPEG", 75),
     "WebP 80": lambda image: compressed(image, "WEBP", 80),
     "doubled": lambda image: scaled(image, 2, Filter.BICUBIC),
@@ -68,7 +68,7 @@ COPIES = {
     "three quarters": lambda image: scaled(image, 0.75, Filter.LANCZOS),
     "halved": lambda image: scaled(image, 0.5, Filter.BILINEAR),
 }
-HARSH_COPIES = {
+HARSH_DUPLICATES = {
     "JPEG 50": lambda image: compressed(image, "JPEG", 50),
     "WebP 50": lambda image: compressed(image, "WEBP", 50),
     "halved, nearest": lambda image: scaled(image, 0.5, Filter.NEAREST),
@@ -77,24 +77,24 @@ HARSH_COPIES = {
 }
 
 
-@pytest.mark.parametrize("kind", COPIES | HARSH_COPIES)
-def test_a_copy_matches_its_original_and_no_other(kind):
+@pytest.mark.parametrize("kind", DUPLICATES | HARSH_DUPLICATES)
+def test_a_duplicate_matches_its_original_and_no_other(kind):
     originals = {str(seed): scene(seed) for seed in range(8)}
     known = {name: signature(image) for name, image in originals.items()}
-    new = {name: signature((COPIES | HARSH_COPIES)[kind](image)) for name, image in originals.items()}
+    new = {name: signature((DUPLICATES | HARSH_DUPLICATES)[kind](image)) for name, image in originals.items()}
     assert match_duplicates(new, known) == match_duplicates(known, new) == {name: [name] for name in originals}
 
 
-def test_the_tests_own_images_are_distinct_and_their_copies_match(tmp_path):
+def test_the_tests_own_images_are_distinct_and_their_duplicates_match(tmp_path):
     rng = np.random.default_rng(0)
     originals = [picture(number, rng) for number in range(150)]
     originals += [Image.open(path).copy() for path in sorted(make_oblongs(tmp_path).rglob("*.png"))]
     ramp = np.linspace(30, 220, 16)[None, :, None]
     originals += [Image.fromarray((ramp + rng.integers(-30, 30, (16, 16, 3))).astype(np.uint8)) for _ in range(100)]
     known = {str(number): signature(image) for number, image in enumerate(originals)}
-    assert sets_of(known) == []
-    for kind, copy_of in COPIES.items():
-        new = {name: signature(copy_of(originals[int(name)])) for name in list(known)[::10]}
+    assert clusters_of(known) == []
+    for kind, duplicate_of in DUPLICATES.items():
+        new = {name: signature(duplicate_of(originals[int(name)])) for name in list(known)[::10]}
         assert match_duplicates(new, known) == {name: [name] for name in new}, kind
 
 
@@ -112,7 +112,7 @@ def test_format_metadata_and_orientation_do_not_matter(tmp_path):
     Image.merge("LA", [Image.new("L", image.size), ImageOps.invert(image)]).save(tmp_path / "ink on clear.png")
     same = sorted(path.name for path in tmp_path.iterdir())
     ImageOps.mirror(image).save(tmp_path / "mirrored.png")
-    assert sets_of(signatures_in(tmp_path)) == [same]
+    assert clusters_of(signatures_in(tmp_path)) == [same]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -121,7 +121,7 @@ def test_a_16_bit_image_is_turned_upright_as_an_8_bit_one_is(tmp_path, orientati
     exif[ExifTags.Base.Orientation] = orientation
     image.save(tmp_path / "8.png", exif=exif)
     Image.fromarray(np.asarray(image).astype(np.uint16) * 257).save(tmp_path / "16.png", exif=exif)
-    assert sets_of(signatures_in(tmp_path)) == [["16.png", "8.png"]]
+    assert clusters_of(signatures_in(tmp_path)) == [["16.png", "8.png"]]
 
 
 @pytest.mark.parametrize("size", [(1600, 1600), (1601, 403)])
@@ -129,7 +129,7 @@ def test_a_large_photograph_matches_although_it_is_reduced_first(tmp_path, size)
     scene(0, size).save(tmp_path / "large.jpg")
     Image.open(tmp_path / "large.jpg").save(tmp_path / "large.bmp")
     scaled(Image.open(tmp_path / "large.jpg"), 0.2, Filter.BICUBIC).save(tmp_path / "small.png")
-    assert sets_of(signatures_in(tmp_path)) == [["large.bmp", "large.jpg", "small.png"]]
+    assert clusters_of(signatures_in(tmp_path)) == [["large.bmp", "large.jpg", "small.png"]]
 
 
 @pytest.mark.parametrize(("kind", "offset", "unit"), [(np.uint16, 30000, 0.2), (np.float32, 0.5, 1e-5)])
@@ -140,7 +140,7 @@ def test_faint_high_bit_depth_images_stay_distinct(tmp_path, kind, offset, unit)
         tifffile.imwrite(tmp_path / f"{seed}.tif", (offset + unit * pattern).astype(kind))
     halved = scaled(Image.fromarray(tifffile.imread(tmp_path / "1.tif")), 0.5, Filter.BILINEAR)
     tifffile.imwrite(tmp_path / "halved.tif", np.asarray(halved))
-    assert sets_of(signatures_in(tmp_path)) == [["1.tif", "halved.tif"]]
+    assert clusters_of(signatures_in(tmp_path)) == [["1.tif", "halved.tif"]]
 
 
 @pytest.mark.parametrize("missing", [np.nan, np.inf, np.finfo(np.float32).min])
@@ -149,7 +149,7 @@ def test_float_images_with_missing_values_stay_distinct(tmp_path, missing):
         values = np.asarray(scene(seed).convert("F")) / 255
         values[:20] = missing
         tifffile.imwrite(tmp_path / f"{name}.tif", values, description=name)
-    assert sets_of(signatures_in(tmp_path)) == [["a.tif", "copy of a.tif"]]
+    assert clusters_of(signatures_in(tmp_path)) == [["a.tif", "copy of a.tif"]]
 
 
 def test_flat_images_match_only_in_the_same_colour():
@@ -157,7 +157,7 @@ def test_flat_images_match_only_in_the_same_colour():
     small, large = (
         {str(each): signature(Image.new("RGB", (side, side), each)) for each in colours} for side in (1, 50)
     )
-    assert sets_of(large) == []
+    assert clusters_of(large) == []
     assert match_duplicates(small, large) == {name: [name] for name in small}
 
 
@@ -167,7 +167,7 @@ def test_images_of_one_scene_with_a_small_defect_stay_distinct():
         image, box = scene(0), (left, top, left + 5, top + 5)
         image.paste(image.crop(box).point(lambda value: value - 60), box)
         versions[f"{left} {top}"] = signature(image)
-    assert sets_of(versions) == []
+    assert clusters_of(versions) == []
 
 
 @pytest.fixture(scope="module")
@@ -181,8 +181,8 @@ def borderline():
 
 
 def test_the_search_finds_exactly_what_the_pairwise_rule_joins(borderline, monkeypatch):
-    monkeypatch.setattr("semalign.data.duplicates.comparison._LEAF", 8)
-    monkeypatch.setattr(search, "_FIRST_ROUND", 2)
+    monkeypatch.setattr("semalign.data.duplicates.comparison._MAX_LEAF_POINTS", 8)
+    monkeypatch.setattr(search, "_FIRST_SAMPLE_PAIRS", 2)
     names, count = list(borderline), len(borderline)
     firsts, seconds = np.divmod(np.arange(count**2), count)
     same = Comparison(list(borderline.values())).are_duplicates(firsts, seconds).reshape(count, count)
@@ -208,7 +208,7 @@ def test_the_radius_search_misses_no_point():
     assert set() < set(map(tuple, np.argwhere(ratios <= 1))) <= found <= set(map(tuple, np.argwhere(ratios <= 1.01)))
 
 
-def test_many_copies_of_one_image_are_not_compared_pair_by_pair():
+def test_many_duplicates_of_one_image_are_not_compared_pair_by_pair():
     rng, pixels = np.random.default_rng(0), np.asarray(scene(0, (32, 32))).clip(0, 254)
     copies = [Image.fromarray(pixels + rng.integers(0, 2, pixels.shape, np.uint8)) for _ in range(1000)]
     signatures = {f"{number:04}": signature(image) for number, image in enumerate(copies)}
@@ -230,8 +230,8 @@ def test_a_warm_start_needs_no_signatures_even_beside_a_damaged_file(tmp_path):
     assert signatures_of(tmp_path / "gone", {digest: paths[digest] for digest in pair}).keys() == set(pair)
 
 
-def test_only_the_last_answers_are_kept(borderline, caches, monkeypatch):
-    monkeypatch.setattr(search, "_KEPT_ANSWERS", 3)
+def test_only_the_most_recent_results_stay_cached(borderline, caches, monkeypatch):
+    monkeypatch.setattr(search, "_MAX_CACHED_RESULTS", 3)
     for count in range(6):
         find_duplicates(list(borderline)[:count], lambda: borderline)
     assert len(list(caches.glob("duplicates*/*.json"))) == 3
@@ -265,23 +265,25 @@ def test_a_signature_that_a_run_has_stored_keeps_its_meaning(tmp_path):
 def test_under_one_real_image_in_200_is_joined(real_data, name):
     signatures = signatures_in(real_data / name)
     assert len(signatures) > 400
-    joined = [paths for paths in sets_of(signatures) if len({(real_data / name / p).read_bytes() for p in paths}) > 1]
+    joined = [
+        paths for paths in clusters_of(signatures) if len({(real_data / name / p).read_bytes() for p in paths}) > 1
+    ]
     assert sum(map(len, joined)) < len(signatures) / 200
 
 
 def test_office_31_joins_only_images_of_one_domain_and_class(real_data):
     """Amazon's shop shows some products more than once, so these are true duplicates."""
     by_signature = {each: path for path, each in signatures_in(real_data / "office31").items()}
-    joined = sets_of({path: each for each, path in by_signature.items()})
+    joined = clusters_of({path: each for each, path in by_signature.items()})
     assert all(len({path.rpartition("/")[0] for path in paths}) == 1 for paths in joined)
     assert 0 < sum(len(paths) - 1 for paths in joined) < len(by_signature) / 200
 
 
 @pytest.mark.parametrize("name", ["pacs/images/photo", "pacs/images/sketch", "office31", "blood", "steel"])
-def test_copies_of_real_images_are_found(real_data, name):
+def test_duplicates_of_real_images_are_found(real_data, name):
     paths = np.random.default_rng(0).choice(sorted((real_data / name).rglob("*.*")), 20, replace=False)
     originals = {str(path): Image.open(path).convert("RGB") for path in paths}
     known = {path: signature(image) for path, image in originals.items()}
-    for kind, copy_of in (COPIES | HARSH_COPIES).items():
-        found = match_duplicates({path: signature(copy_of(image)) for path, image in originals.items()}, known)
-        assert sum(path in found.get(path, []) for path in known) >= (20 if kind in COPIES else 15), kind
+    for kind, duplicate_of in (DUPLICATES | HARSH_DUPLICATES).items():
+        found = match_duplicates({path: signature(duplicate_of(image)) for path, image in originals.items()}, known)
+        assert sum(path in found.get(path, []) for path in known) >= (20 if kind in DUPLICATES else 15), kind

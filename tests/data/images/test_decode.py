@@ -1,6 +1,7 @@
 """Awkward image files, and those of more than 8 bits."""
 
 import itertools
+import shutil
 import struct
 import subprocess
 import sys
@@ -11,10 +12,10 @@ import pytest
 import tifffile
 import yaml
 from PIL import Image, ImageCms, PngImagePlugin
-from support import OWN, TINY, config, read, read_image, refusal, run, share_right, train
+from support import FIXTURES, OWN, TINY, config, read, read_image, refusal, run, share_right, train
 
 import semalign
-from semalign.data.images.bit_depth import common_range, extent
+from semalign.data.images.bit_depth import common_range, robust_range
 from semalign.data.images.preprocessing import Preprocessing
 from semalign.data.loading.cache import ImageFiles
 from semalign.data.registry import read_dataset
@@ -22,7 +23,7 @@ from semalign.data.registry import read_dataset
 RAMP = np.linspace(0, 1, 32 * 48).reshape(32, 48)
 GREY = (255 * RAMP).round().astype(np.uint8)
 COLOUR = np.dstack([GREY, GREY // 2, 255 - GREY])
-DEEP_GREY, DEEP_COLOUR = (257 * each.astype(np.uint16) for each in (GREY, COLOUR))
+GREY_16, COLOUR_16 = (257 * each.astype(np.uint16) for each in (GREY, COLOUR))
 ON_WHITE = np.where(GREY == 0, 255, GREY)
 
 
@@ -54,13 +55,19 @@ def tiff(values, **options):
     return lambda path: tifffile.imwrite(path, values, **options)
 
 
+def fixture(name):
+    """pi-heif cannot encode, so the HEIC files are stored: COLOUR, and COLOUR on its side with a rotation tag."""
+    return lambda path: shutil.copy(FIXTURES / "images" / name, path)
+
+
 def pillow(values, **options):
     return lambda path: Image.fromarray(values).save(path, **options)
 
 
-TWELVE_BITS, PLANES = (4095 * RAMP).round().astype(np.uint16), np.moveaxis(DEEP_COLOUR, 2, 0)
+TWELVE_BITS, PLANES = (4095 * RAMP).round().astype(np.uint16), np.moveaxis(COLOUR_16, 2, 0)
 FILES = {
-    "phone.heic": (pillow(COLOUR, quality=95), COLOUR),
+    "phone.heic": (fixture("ramp.heic"), COLOUR),
+    "turned.heic": (fixture("ramp_rotated.heic"), COLOUR),
     "web.avif": (pillow(COLOUR, quality=95), COLOUR),
     "scan.jp2": (pillow(COLOUR), COLOUR),
     "no_suffix": (pillow(COLOUR, format="PNG"), COLOUR),
@@ -72,8 +79,8 @@ FILES = {
         COLOUR,
     ),
     "bad_profile.png": (pillow(COLOUR, icc_profile=b"nonsense"), COLOUR),
-    "deep_clear.png": (pillow(DEEP_GREY, transparency=0), ON_WHITE),
-    "deep_colour.png": (lambda path: path.write_bytes(imagecodecs.png_encode(DEEP_COLOUR)), COLOUR),
+    "16_bit_clear.png": (pillow(GREY_16, transparency=0), ON_WHITE),
+    "16_bit_colour.png": (lambda path: path.write_bytes(imagecodecs.png_encode(COLOUR_16)), COLOUR),
     "turned.tif": (tiff(np.rot90(GREY), extratags=[(274, "H", 1, 6)]), GREY),
     "turned_palette.tif": (
         lambda path: Image.fromarray(np.rot90(GREY)).convert("P").save(path, tiffinfo={274: 6}),
@@ -81,7 +88,7 @@ FILES = {
     ),
     "planes.tif": (tiff(PLANES, photometric="rgb", planarconfig="separate", compression="lzw"), COLOUR),
     "jpeg.tif": (tiff(COLOUR, compression="jpeg", compressionargs={"level": 98}), COLOUR),
-    "white_is_zero.tif": (tiff(65535 - DEEP_GREY, photometric="miniswhite"), GREY),
+    "white_is_zero.tif": (tiff(65535 - GREY_16, photometric="miniswhite"), GREY),
     "packed_12.tif": (tiff(TWELVE_BITS, bitspersample=12), GREY),
     "packed_4.tif": (tiff(GREY // 17, bitspersample=4), GREY // 17 * 17),
     "max_value.tif": (tiff(TWELVE_BITS, extratags=[(281, "H", 1, 4095)]), GREY),
@@ -126,7 +133,7 @@ def test_the_sample_images_are_read_as_a_viewer_shows_them(real_data):
         (tiff(np.stack([GREY] * 5), imagej=True, metadata={"axes": "CYX"}), "5 channels"),
     ],
 )
-def test_a_tiff_of_several_pictures_is_refused_by_name(tmp_path, write, cause):
+def test_a_tiff_of_several_images_is_refused_by_name(tmp_path, write, cause):
     write(tmp_path / "stack.tif")
     message = refusal(read_image, tmp_path / "stack.tif")
     assert "stack.tif" in message
@@ -143,7 +150,7 @@ def test_a_benchmark_is_decoded_as_dassl_does_and_a_folder_as_a_viewer_does(mini
 
 
 @pytest.mark.parametrize(
-    ("extents", "expected"),
+    ("image_ranges", "expected"),
     [
         ([(100, 3000), (0, 900)], (0, 4095)),
         ([(0, 200)], (0, 255)),
@@ -155,18 +162,18 @@ def test_a_benchmark_is_decoded_as_dassl_does_and_a_folder_as_a_viewer_does(mini
         ([], ()),
     ],
 )
-def test_the_range_of_a_set_of_images(extents, expected):
-    assert common_range(extents) == expected
+def test_the_range_of_a_set_of_images(image_ranges, expected):
+    assert common_range(image_ranges) == expected
 
 
 def test_a_hot_pixel_does_not_set_the_range():
     samples = TWELVE_BITS.copy()
     samples[0, 0] = 65535
-    assert common_range([extent(samples[..., None])]) == (0, 4095)
+    assert common_range([robust_range(samples[..., None])]) == (0, 4095)
 
 
 @pytest.mark.parametrize(("kind", "white"), [(np.uint16, 4095), (np.int32, 1023), (np.float32, 255)])
-def test_deep_images_are_scaled_by_the_training_range_which_the_model_carries(tmp_path, said, kind, white):
+def test_high_bit_depth_images_are_scaled_by_the_training_range_that_the_model_stores(tmp_path, said, kind, white):
     rng, root = np.random.default_rng(0), tmp_path / "images"
     for domain, (name, level), number in itertools.product("abd", [("dim", 0.2), ("lit", 0.7)], range(8)):
         (root / domain / name).mkdir(parents=True, exist_ok=True)

@@ -1,3 +1,5 @@
+"""Preprocessing, unreadable files, and the cache of decoded images."""
+
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +23,8 @@ from semalign.data.loading.cache import ImageFiles, open_cached_images
         ("grey.png", "L", 90, (90, 90, 90)),
         ("palette.png", "P", (204, 102, 51), (204, 102, 51)),
         ("cmyk.jpg", "CMYK", (0, 255, 255, 0), (255, 0, 0)),
-        ("deep.png", "I;16", 257 * 100, (100, 100, 100)),
-        ("deep.tif", "I;16", 257 * 100, (100, 100, 100)),
+        ("16_bit.png", "I;16", 257 * 100, (100, 100, 100)),
+        ("16_bit.tif", "I;16", 257 * 100, (100, 100, 100)),
         ("clear.png", "RGBA", (0, 0, 0, 0), (255, 255, 255)),
         ("half.png", "LA", (0, 128), (127, 127, 127)),
     ],
@@ -40,7 +42,7 @@ def test_exif_rotation(tmp_path):
 
 
 @pytest.mark.parametrize("size", [(50, 31), (31, 77), (24, 24), (10, 13)])
-def test_the_test_view_is_torchvisions(size):
+def test_the_centre_crop_matches_torchvision(size):
     image = picture(0, np.random.default_rng(0)).resize(size)
     expected = transforms.CenterCrop(24)(transforms.Resize(24)(image))
     assert np.array_equal(Preprocessing((24, 24), "crop").resize(image), expected)
@@ -48,11 +50,11 @@ def test_the_test_view_is_torchvisions(size):
 
 def test_too_many_pixels_are_refused_from_the_header(tmp_path):
     (tmp_path / "huge.ppm").write_bytes(b"P6 12000 12000 255\n")
-    assert "huge.ppm: past the limit of 120,000,000 pixels" in refusal(read_image, tmp_path / "huge.ppm")
+    assert "huge.ppm: it is past the limit of 120,000,000 pixels" in refusal(read_image, tmp_path / "huge.ppm")
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_unreadable_files_are_listed_at_once_or_skipped_on_record(own_images, tmp_path, engine):
+def test_unreadable_files_are_listed_at_once_or_skipped_and_recorded(own_images, tmp_path, engine):
     (own_images / "a/cat/0.png").write_bytes(b"")
     (own_images / "d/dog/1.png").write_bytes((own_images / "d/dog/1.png").read_bytes()[:300])
     for _ in ("cold cache", "warm cache"):

@@ -1,1 +1,1 @@
-"""Downloading the benchmarks, and drawing the demo's images."""
+"""Downloading and installing the benchmarks, and generating the demo dataset."""

@@ -1,4 +1,7 @@
-"""The demo's images: scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak), in four styles."""
+"""Generate the demo dataset: handwritten digits in four styles, which serve as domains.
+
+The digits are scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak).
+"""
 
 import shutil
 from collections.abc import Callable
@@ -13,8 +16,30 @@ Values = NDArray[np.floating]
 _SIDE = 64
 
 
-def _paint(share: Values, ground: Values, paint: Values) -> Values:
-    return ground + share.clip(0, 1)[..., None] * (paint - ground)
+def write_demo_digits(folder: Path) -> None:
+    """Write the demo dataset as `folder/<style>/<digit>/<image>`, unless the folder exists.
+
+    Each handwritten digit is rendered in one style only, so no image appears in two domains.
+    """
+    if folder.exists():
+        return
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    digits = load_digits()
+    rng = np.random.default_rng(0)
+    for position, index in enumerate(np.argsort(digits.target, kind="stable")):
+        style = list(STYLES)[position % len(STYLES)]
+        small = Image.fromarray(np.pad(digits.images[index] / 16, 1).astype(np.float32))
+        stroke = np.asarray(small.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC))
+        path = partial / style / str(digits.target[index]) / f"{index:04}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(STYLES[style](stroke, rng).round().astype(np.uint8)).save(path)
+    partial.rename(folder)
+
+
+def _paint(mask: Values, background: Values, paint: Values) -> Values:
+    """Blend the colour `paint` over a background by a (height, width) mask, and return (height, width, 3)."""
+    return background + mask.clip(0, 1)[..., None] * (paint - background)
 
 
 def _ink(stroke: Values, rng: np.random.Generator) -> Values:
@@ -40,26 +65,10 @@ def _stitch(stroke: Values, rng: np.random.Generator) -> Values:
     return _paint(5 * stroke - 1.7, cloth, thread) * weave[..., None]
 
 
+# Each style turns a (height, width) stroke intensity into an RGB image with values from 0 to 255.
 STYLES: dict[str, Callable[[Values, np.random.Generator], Values]] = {
     "chalk": _chalk,
     "ink": _ink,
     "neon": _neon,
     "stitch": _stitch,
 }
-
-
-def write_demo_digits(folder: Path) -> None:
-    """Write `<style>/<digit>/<image>`, unless it is there. Each digit is drawn once, so no two domains share one."""
-    if folder.exists():
-        return
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    digits, rng = load_digits(), np.random.default_rng(0)
-    for place, number in enumerate(np.argsort(digits.target, kind="stable")):
-        style = list(STYLES)[place % len(STYLES)]
-        small = Image.fromarray(np.pad(digits.images[number] / 16, 1).astype(np.float32))
-        stroke = np.asarray(small.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC))
-        path = partial / style / str(digits.target[number]) / f"{number:04}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(STYLES[style](stroke, rng).round().astype(np.uint8)).save(path)
-    partial.rename(folder)

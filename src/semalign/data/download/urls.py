@@ -1,4 +1,4 @@
-"""Where the benchmarks, their published splits and AdaIN's weights come from, and how each is recognised."""
+"""The URLs of the benchmarks, their published splits and the AdaIN weights, and how to verify each download."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,25 @@ from semalign.data.benchmarks import DIGITS_DG, OFFICE_HOME, PACS, Benchmark
 
 @dataclass(frozen=True)
 class Download:
-    file: str  # its name in <root>/downloads, and on a mirror
+    """One file to download and install.
+
+    Attributes:
+        file: Its name in `<root>/downloads`, and on a mirror.
+        url: Where it is published.
+        destination: Where it is installed, relative to the dataset root.
+        marker: For an archive, a glob pattern for something inside the folder to install. Empty for a plain file.
+        images: The number of images that it must hold, or 0. This stands in for a checksum, as the authors of the
+            archives publish none.
+        sha256: The SHA-256 of a plain file, if it is known.
+        is_splits: Whether it holds published labeled/unlabeled split files.
+    """
+
+    file: str
     url: str
-    destination: str  # under the root
-    marker: str = ""  # a pattern that finds its folder inside the archive; empty for a plain file
-    images: int = 0  # how many it must have
-    sha256: str = ""  # the archives' makers publish none, so their images are counted
+    destination: str
+    marker: str = ""
+    images: int = 0
+    sha256: str = ""
     is_splits: bool = False
 
 
@@ -38,6 +51,7 @@ def _adain(file: str, sha256: str) -> Download:
     return Download(file, url, f"weights/{file}", sha256=sha256)
 
 
+# The files behind each name that `semalign download` takes.
 DOWNLOADS: dict[str, list[Download]] = {
     "pacs": [
         _archive(PACS, "1m4X4fROCCXMO0lRLrr6Zz9Vb3974NWhE", "images/art_painting"),

@@ -1,4 +1,4 @@
-"""Which images make up each step."""
+"""Batch samplers for training: an equal number of images from each domain, or from each class."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -9,30 +9,37 @@ U = TypeVar("U")
 
 
 class DomainSampler(Generic[T]):
-    """Draws `share` entries from each domain for a step, without replacement.
+    """Draws batches with the same number of entries from each domain, without replacement.
 
-    From the same random state it gives what Dassl's SeqDomainSampler gives. It also serves a domain
-    that is smaller than its share: that one is repeated, and does not cut the pass short.
+    From the same random state it gives the same batches as Dassl's SeqDomainSampler. It also accepts a domain that is
+    too small for one batch: that domain's entries are repeated, and it does not shorten the pass.
+
+    Attributes:
+        domains: The entries of each domain.
+        share: The number of entries that each domain contributes to a batch.
     """
 
-    def __init__(self, domains: Sequence[Sequence[T]], share: int) -> None:
+    def __init__(self, domains: Sequence[Sequence[T]], per_domain: int) -> None:
         self.domains = domains
-        self.share = share
+        self.share = per_domain
 
     def __len__(self) -> int:
-        """Steps in a pass: until a domain has less than its share left."""
+        """Return the number of batches in a pass, which ends when a domain has too few entries left for another."""
         return min((len(domain) // self.share for domain in self.domains if len(domain) >= self.share), default=1)
 
     def one_pass(self, rng: random.Random) -> Iterator[list[T]]:
+        """Yield the batches of one pass. Each holds the first domain's entries, then the second's, and so on."""
         remaining = [list(domain) for domain in self.domains]
         for _ in range(len(self)):
             yield [entry for domain in remaining for entry in self._take(domain, rng)]
 
     def endless(self, rng: random.Random) -> Iterator[list[T]]:
+        """Yield batches forever, one pass after another."""
         while True:
             yield from self.one_pass(rng)
 
     def _take(self, remaining: list[T], rng: random.Random) -> list[T]:
+        """Remove one batch's entries from a domain and return them. A domain that is too small is repeated instead."""
         if len(remaining) < self.share:
             return (rng.sample(remaining, len(remaining)) * self.share)[: self.share]
         positions = rng.sample(range(len(remaining)), self.share)
@@ -42,13 +49,19 @@ class DomainSampler(Generic[T]):
         return taken
 
 
-def balanced_steps(classes: Sequence[Sequence[T]], share: int, rng: random.Random) -> Iterator[list[T]]:
-    """Steps without end of `share` entries, in which the classes take turns whatever their sizes."""
+def balanced_steps(classes: Sequence[Sequence[T]], batch_size: int, rng: random.Random) -> Iterator[list[T]]:
+    """Yield class-balanced batches forever: the classes take turns in random order, whatever their sizes.
 
-    def shuffled_again_and_again(entries: Sequence[U]) -> Iterator[U]:
+    Args:
+        classes: The entries of each class.
+        batch_size: The number of entries in a batch.
+        rng: The source of all shuffles.
+    """
+
+    def shuffled_cycle(entries: Sequence[U]) -> Iterator[U]:
         while True:
             yield from rng.sample(entries, len(entries))
 
-    turns = shuffled_again_and_again([shuffled_again_and_again(entries) for entries in classes])
+    class_streams = shuffled_cycle([shuffled_cycle(entries) for entries in classes])
     while True:
-        yield [next(next(turns)) for _ in range(share)]
+        yield [next(next(class_streams)) for _ in range(batch_size)]
