@@ -1,4 +1,7 @@
-"""The Dassl plugin's datasets. Importing this registers those whose names are still free."""
+"""SemAlign's datasets as Dassl datasets.
+
+Importing this package registers each of them in Dassl's DATASET_REGISTRY, unless its name is taken.
+"""
 
 from dassl.data.datasets import DATASET_REGISTRY, DatasetBase, Datum
 from yacs.config import CfgNode
@@ -9,7 +12,10 @@ from semalign.setup.dassl_config import data_config
 
 
 class SSDGDataset(DatasetBase):
-    """The library's reader and split, as Dassl's trainers expect them. No target image is in `train_u`."""
+    """The dataset that DATASET.NAME names, read and split by SemAlign, in the form that Dassl's trainers expect.
+
+    `train_u` has only source images, never the target's. Without a target, `test` is the validation split.
+    """
 
     def __init__(self, cfg: CfgNode) -> None:
         dataset = read_dataset(data_config(cfg))
@@ -17,19 +23,23 @@ class SSDGDataset(DatasetBase):
         self.domains = sorted(dataset.sources + dataset.targets)
         names = dict(enumerate(dataset.class_names))
 
-        def data(items: list[Item], domains: list[str]) -> list[Datum]:
+        def to_data(items: list[Item], domains: list[str]) -> list[Datum]:
             return [
                 Datum(str(dataset.image_dir / path), label, domains.index(domain), names.get(label, ""))
                 for path, label, domain in items
             ]
 
-        labeled, val = data(dataset.split.labeled, dataset.sources), data(dataset.val, dataset.sources)
-        unlabeled = data(dataset.split.unlabeled, dataset.sources)
+        labeled = to_data(dataset.split.labeled, dataset.sources)
+        unlabeled = to_data(dataset.split.unlabeled, dataset.sources)
+        val = to_data(dataset.val, dataset.sources)
+        test = to_data(dataset.test, dataset.targets)
         if cfg.DATASET.ALL_AS_UNLABELED:
             unlabeled += labeled
-        super().__init__(train_x=labeled, train_u=unlabeled, val=val, test=data(dataset.test, dataset.targets) or val)
+        super().__init__(train_x=labeled, train_u=unlabeled, val=val, test=test or val)
         # Dassl counts the classes in train_x, which may lack one.
-        self._num_classes, self._lab2cname, self._classnames = len(names), names, dataset.class_names
+        self._num_classes = len(names)
+        self._lab2cname = names
+        self._classnames = dataset.class_names
 
 
 for _name in BUILTIN_DATASETS:

@@ -1,5 +1,6 @@
 """Score a stored model on a labeled folder or table. Images that it was trained on are left out."""
 
+import argparse
 import json
 import logging
 from collections.abc import Sequence
@@ -13,31 +14,42 @@ from semalign.utils.log import log_level
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run `semalign evaluate` with these arguments, or with those of the command line."""
     parser = Parser(__doc__)
     parser.add_argument("run", type=Path, help="a run folder, or an exported .safetensors file")
-    parser.add_argument("images", type=Path, help="a folder with a level of classes, or a table of path and label")
-    parser.add_argument("--table", help="the labels of the folder's images")
-    parser.add_argument("--root", help="where a table's paths start; default: its own folder")
-    parser.add_argument("--target-domains", nargs="+", help="score only these")
-    parser.add_argument("--format", choices=["text", "json"], default="text")
+    parser.add_argument("images", type=Path, help="a folder with a subfolder per class, or a table of paths and labels")
+    parser.add_argument("--table", help="with a folder: a table that gives the labels of its images")
+    parser.add_argument("--root", help="with a table: the folder that its paths start from; default: the table's")
+    parser.add_argument("--target-domains", nargs="+", help="score only these domains")
+    parser.add_argument("--format", choices=["text", "json"], default="text", help="default: text")
     args, pairs = parser.parse_with_pairs(argv)
+    settings = _data_settings(args) | pairs
+
+    # torch is slow to import, and --help should not wait for it.
+    from semalign.evaluation.evaluator import evaluation_summary, format_summary
+    from semalign.evaluation.stored_model import StoredModel, parse_scoring_settings
+
+    with log_level(logging.WARNING):
+        model = StoredModel(args.run, parse_scoring_settings(settings))
+        summary = evaluation_summary(model.classifier, model.evaluation)
+    print(json.dumps(summary, indent=1) if args.format == "json" else format_summary(summary))
+
+
+def _data_settings(args: argparse.Namespace) -> Settings:
+    """Return the config keys that name the images to score."""
     images = args.images.expanduser()
     if not images.exists():
         raise SemAlignError(f"There is no folder or table {images}. Check the path.")
-    if args.table if images.is_file() else args.root:
-        raise SemAlignError("Give a folder, and perhaps its --table; or a table, and perhaps its --root.")
-    root, table = (args.root or images.parent, images) if images.is_file() else (images, args.table)
-    flags: Settings = {"DATASET.TABLE": table, "DATASET.TARGET_DOMAINS": args.target_domains}
-    given = {"DATASET.NAME": FOLDER, "DATASET.ROOT": root} | {key: value for key, value in flags.items() if value}
-    from semalign.evaluation.evaluator import (
-        evaluation_summary,  # torch is slow to import; --help should not wait
-        format_summary,
-    )
-    from semalign.evaluation.stored_model import evaluation_of
-
-    with log_level(logging.WARNING):
-        card = evaluation_summary(*evaluation_of(args.run, given | pairs))
-    print(json.dumps(card, indent=1) if args.format == "json" else format_summary(card))
+    if images.is_file():
+        if args.table:
+            raise SemAlignError(f"{images} is already a table. Leave out --table, or name a folder of images instead.")
+        root, table = args.root or images.parent, images
+    else:
+        if args.root:
+            raise SemAlignError(f"--root goes with a table, but {images} is a folder. Leave out --root.")
+        root, table = images, args.table
+    optional = {"DATASET.TABLE": table, "DATASET.TARGET_DOMAINS": args.target_domains}
+    return {"DATASET.NAME": FOLDER, "DATASET.ROOT": root} | {key: value for key, value in optional.items() if value}
 
 
 if __name__ == "__main__":

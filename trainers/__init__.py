@@ -1,4 +1,8 @@
-"""The Dassl plugin's trainers. Importing this registers those whose names are still free."""
+"""SemAlign's methods as Dassl trainers.
+
+Importing this package registers each method in Dassl's TRAINER_REGISTRY, unless its name is taken. A Dassl program
+must also call `extend_cfg`; docs/dassl.md shows how.
+"""
 
 from typing import Any
 
@@ -15,7 +19,10 @@ from semalign.trainers.trainer import MethodTrainer
 
 
 def register_trainers() -> None:
-    """Runs on import; call it again for a method that was defined after that."""
+    """Register a Dassl trainer for each method whose name is still free.
+
+    This runs on import. Call it again for a method that was defined after that.
+    """
     for method in all_methods().values():
         name = method.dassl_name()
         trainer = globals().setdefault(
@@ -26,28 +33,43 @@ def register_trainers() -> None:
 
 
 def extend_cfg(cfg: CfgNode) -> None:
-    """Add our keys to Dassl's config, and record from now on which keys are assigned. No value is changed."""
+    """Add SemAlign's keys to a Dassl config, in place, and start recording which keys are assigned.
+
+    No existing value is changed. A key that is assigned after this call counts as the user's choice, whatever its
+    value. So does one that already differs from Dassl's default.
+
+    Args:
+        cfg: The program's config, not yet frozen. Add the program's own keys first, and merge its files afterwards.
+    """
     register_trainers()
-    dassls, present = flatten(get_cfg_default()), flatten(cfg)
-    # On a second call, an assignment since the first stays a choice.
-    untouched = [] if isinstance(cfg, RecordingNode) else [key for key in present if present[key] == dassls.get(key)]
-    options = {key: o for each in all_methods().values() for key, o in translator_for(each).accepted_options.items()}
+    present = flatten(cfg)
+    if isinstance(cfg, RecordingNode):  # On a second call, an assignment since the first must remain a choice.
+        untouched = []
+    else:
+        dassl_defaults = flatten(get_cfg_default())
+        untouched = [key for key, value in present.items() if value == dassl_defaults.get(key)]
+    options: dict[str, Option] = {}
+    for method in all_methods().values():
+        options |= translator_for(method).accepted_options
     added = [key for key in options if key not in present]
     for key in added:
         *parents, leaf = key.split(".")
         node = cfg
         for parent in parents:
             node = node.setdefault(parent, CfgNode())
-        node[leaf] = _start_value(options[key])
+        node[leaf] = _initial_value(options[key])
     start_recording(cfg)
     mark_as_defaults(cfg, untouched + added)
 
 
-def _start_value(option: Option) -> Any:
-    """yacs holds a key to the type of its first value, unless that is None. So None starts a key that takes several."""
-    is_typed_as_int = isinstance(option.default, float) and option.default.is_integer()
-    takes_several = option.depends_on_data or is_typed_as_int or len(set(map(type, option.choices))) > 1
-    return None if takes_several else option.default
+def _initial_value(option: Option) -> Any:
+    """Return the option's default, or None if it takes values of several types.
+
+    yacs holds a key to the type of its initial value, unless that is None.
+    """
+    may_be_written_as_int = isinstance(option.default, float) and option.default.is_integer()
+    has_mixed_choices = len(set(map(type, option.choices))) > 1
+    return None if option.depends_on_data or may_be_written_as_int or has_mixed_choices else option.default
 
 
 register_trainers()

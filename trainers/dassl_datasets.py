@@ -1,4 +1,4 @@
-"""Anyone's registered Dassl dataset, as one of the library's."""
+"""Reading any dataset in Dassl's registry as a SemAlign `Dataset`."""
 
 import os
 from collections import defaultdict
@@ -15,65 +15,79 @@ from semalign.errors import SemAlignError, first_line, unknown_name
 from semalign.utils.log import logger
 
 
-def read_any_dataset(ours: Config, theirs: CfgNode) -> Dataset:
-    """Our datasets come from our readers, even where another program registered the name first.
+def read_any_dataset(cfg: Config, dassl_cfg: CfgNode) -> Dataset:
+    """Read the dataset that DATASET.NAME names, whether it is SemAlign's or is registered with Dassl.
 
-    Any other is built by its class from `theirs`, a config of Dassl's, with the data settings of `ours`.
+    SemAlign's datasets always use its own readers, even if another program has registered the same name.
+
+    Args:
+        cfg: SemAlign's config, whose data settings apply in either case.
+        dassl_cfg: The yacs config from which a Dassl dataset's class takes its other settings.
+
+    Raises:
+        SemAlignError: If the name is unknown, or if the dataset cannot be read.
     """
-    return read_dataset(ours, lambda _: _read_registered(ours, theirs))
+    return read_dataset(cfg, lambda _: _read_registered(cfg, dassl_cfg))
 
 
-def _read_registered(ours: Config, theirs: CfgNode) -> Dataset:
-    name = ours.DATASET.NAME
+def _read_registered(cfg: Config, dassl_cfg: CfgNode) -> Dataset:
+    name = cfg.DATASET.NAME
     if name not in DATASET_REGISTRY.registered_names():
         raise unknown_name("dataset", name, [*BUILTIN_DATASETS, *DATASET_REGISTRY.registered_names()])
-    kind = DATASET_REGISTRY.get(name)
-    sources, targets = list(ours.DATASET.SOURCE_DOMAINS), list(ours.DATASET.TARGET_DOMAINS)
-    if kind.domains:
-        sources, targets = leave_domains_out(kind.domains, sources, targets)
-    cfg = theirs.clone()
-    cfg.defrost()
-    cfg.DATASET.update({key: value for key, value in ours.DATASET.items() if key in cfg.DATASET})
-    cfg.DATASET.SOURCE_DOMAINS, cfg.DATASET.TARGET_DOMAINS = sources, targets
+    dataset_class = DATASET_REGISTRY.get(name)
+    sources, targets = list(cfg.DATASET.SOURCE_DOMAINS), list(cfg.DATASET.TARGET_DOMAINS)
+    if dataset_class.domains:
+        sources, targets = leave_domains_out(dataset_class.domains, sources, targets)
+    merged = dassl_cfg.clone()
+    merged.defrost()
+    merged.DATASET.update({key: value for key, value in cfg.DATASET.items() if key in merged.DATASET})
+    merged.DATASET.SOURCE_DOMAINS, merged.DATASET.TARGET_DOMAINS = sources, targets
     try:
-        foreign = kind(cfg)
+        loaded = dataset_class(merged)
     except (AssertionError, OSError, ValueError) as error:
         raise SemAlignError(
             f"Dassl's dataset {name} did not load: {first_line(error)}. Check --root and the domains."
         ) from error
 
-    unlabeled = foreign.train_u or []
-    if kind.__module__.startswith("dassl.data.datasets.da."):
-        logger.warning(f"{name} is for domain adaptation: its train_u is the target, so it is left out.")
-        unlabeled = []
-    parts = [foreign.train_x, unlabeled, foreign.val or [], foreign.test or []]
-    _refuse_shifted_labels(name, parts)
-    folder = Path(os.path.commonpath([Path(datum.impath).absolute().parent for part in parts for datum in part]))
+    train_x, train_u, val, test = loaded.train_x, loaded.train_u or [], loaded.val or [], loaded.test or []
+    if dataset_class.__module__.startswith("dassl.data.datasets.da."):
+        logger.warning(f"{name} is a domain-adaptation dataset. Its train_u is the target domain, so it is left out.")
+        train_u = []
+    splits = [train_x, train_u, val, test]
+    _refuse_shifted_labels(name, splits)
+    folder = Path(os.path.commonpath([Path(datum.impath).absolute().parent for split in splits for datum in split]))
 
-    def items(data: list[Datum], domains: list[str]) -> list[Item]:
-        names = dict(enumerate(domains or [ONE_DOMAIN]))
+    def to_items(data: list[Datum], domains: list[str]) -> list[Item]:
+        domain_names = dict(enumerate(domains or [ONE_DOMAIN]))
         return [
-            Item(Path(d.impath).absolute().relative_to(folder).as_posix(), d.label, names.get(d.domain, str(d.domain)))
-            for d in data
+            Item(
+                Path(datum.impath).absolute().relative_to(folder).as_posix(),
+                datum.label,
+                domain_names.get(datum.domain, str(datum.domain)),
+            )
+            for datum in data
         ]
 
-    labeled, unlabeled, val = (items(part, sources) for part in parts[:3])
-    class_names = [foreign.lab2cname.get(label) or str(label) for label in range(foreign.num_classes)]
-    found = list(dict.fromkeys(item.domain for item in labeled + unlabeled))
-    return Dataset(
-        folder, class_names, found, targets, Split(labeled, unlabeled, "found"), val, items(parts[3], targets)
-    )
+    labeled, unlabeled = to_items(train_x, sources), to_items(train_u, sources)
+    class_names = [loaded.lab2cname.get(label) or str(label) for label in range(loaded.num_classes)]
+    found_sources = list(dict.fromkeys(item.domain for item in labeled + unlabeled))
+    split = Split(labeled, unlabeled, "found")
+    return Dataset(folder, class_names, found_sources, targets, split, to_items(val, sources), to_items(test, targets))
 
 
-def _refuse_shifted_labels(name: str, parts: list[list[Datum]]) -> None:
-    """Dassl's datasets number the class folders of each domain anew, so a missing folder shifts the later labels."""
+def _refuse_shifted_labels(name: str, splits: list[list[Datum]]) -> None:
+    """Refuse a dataset in which a class has different labels in different domains or splits.
+
+    Dassl's datasets number the class folders of each domain separately, so a missing folder shifts the later labels.
+    """
+    # For each class name, its labels in each (split, domain).
     labels: dict[str, dict[tuple[int, int], set[int]]] = defaultdict(lambda: defaultdict(set))
-    for number, part in enumerate(parts):
-        for datum in part:
-            labels[datum.classname][number, datum.domain].add(datum.label)
-    for class_name, by_place in labels.items():
-        if class_name and not set.intersection(*by_place.values()):
+    for split_index, split in enumerate(splits):
+        for datum in split:
+            labels[datum.classname][split_index, datum.domain].add(datum.label)
+    for class_name, by_split_and_domain in labels.items():
+        if class_name and not set.intersection(*by_split_and_domain.values()):
             raise SemAlignError(
-                f"Dassl's dataset {name} gives the class {class_name!r} other labels in one domain than in another.\n"
-                "Give every domain a folder for each class, if only an empty one."
+                f"Dassl's dataset {name} gives the class {class_name!r} different labels in different domains.\n"
+                "Give every domain a folder for each class, even an empty one."
             )

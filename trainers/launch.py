@@ -1,4 +1,8 @@
-"""How `semalign train` starts a trainer under Dassl."""
+"""The entry points through which `semalign train` runs under Dassl.
+
+`train_method` trains a SemAlign method on Dassl's engine. `run_dassl_trainer` runs one of Dassl's own trainers, as
+`--trainer dassl:NAME` asks.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +12,7 @@ from dassl.engine import TRAINER_REGISTRY, build_trainer
 from dassl.utils import set_random_seed, setup_logger
 from yacs.config import CfgNode
 
-import semalign.datasets  # noqa: F401 (registers them)
+import semalign.datasets  # noqa: F401 (importing it registers the datasets)
 from semalign.config.config import Config, Settings, flatten, to_cfg_node
 from semalign.config.dassl_keys import KeyTranslator
 from semalign.config.keys import READER_SCOPE, SHARED_OPTIONS
@@ -20,53 +24,31 @@ from semalign.models.pretrained.weights import read_tensors
 from semalign.setup.dassl_config import with_dassl_keys
 from semalign.setup.resolve import build_config, parse_layers, run_config
 from semalign.trainers.dassl_datasets import read_any_dataset
-from semalign.trainers.dassl_runs import claim, record_of, refuse_trained_target
+from semalign.trainers.dassl_runs import claim_folder, make_record, refuse_trained_target
 from semalign.trainers.trainer import MethodTrainer
 
-
-def _dassl_options() -> dict[str, Option]:
-    """Dassl's keys, at our defaults where we have one, with none of our restrictions."""
-    options = {}
-    for key, default in flatten(get_cfg_default()).items():
-        value = SHARED_OPTIONS[key].default if key in SHARED_OPTIONS else default
-        value = tuple(value) if isinstance(value, list) else value
-        numbers = {"MODEL.HEAD.HIDDEN_LAYERS": int}
-        options[key] = Option(
-            value, "Dassl's", item=type(value[0]) if isinstance(value, tuple) and value else numbers.get(key, str)
-        )
-    return options
-
-
-def dassl_dataset_options() -> dict[str, Option]:
-    """The keys that only Dassl's own datasets read."""
-    options = _dassl_options().items()
-    theirs = {key: option for key, option in options if key.startswith("DATASET.") and key not in SHARED_OPTIONS}
-    return with_fields(theirs, scope=READER_SCOPE, role=Role.TASK)
-
-
-def read_under_dassl(cfg: Config) -> Dataset:
-    """Any dataset, from a config of ours."""
-    theirs = {key: option.default for key, option in dassl_dataset_options().items()}
-    settings = theirs | cfg.values
-    changed = [key for key, default in theirs.items() if settings[key] != default]
-    if changed and cfg.DATASET.NAME in BUILTIN_DATASETS:
-        raise SemAlignError(f"{changed[0]} is for Dassl's own datasets; {cfg.DATASET.NAME} would not honour it.")
-    return read_any_dataset(cfg, with_dassl_keys(settings))
+_EMPTY_LIST_ITEM_TYPES = {"MODEL.HEAD.HIDDEN_LAYERS": int}  # Dassl's other lists that start empty hold text.
 
 
 def train_method(layers: Sequence[Settings], *, only_build: bool) -> None:
-    ours = run_config(*layers, more_options=dassl_dataset_options())
+    """Train a SemAlign method on Dassl's engine.
 
-    class Launched(MethodTrainer):
-        """Not through the registry, where another program's trainer may hold the name."""
+    Args:
+        layers: The command's settings. Later layers win.
+        only_build: Whether to stop after building and checking everything, as `--no-train` does.
+    """
+    resolved = run_config(*layers, more_options=dassl_dataset_options())
 
-        def our_config(self, cfg: CfgNode) -> Config:
-            return ours
+    class CommandTrainer(MethodTrainer):
+        """A trainer for this command alone. In Dassl's registry, another program may hold the method's name."""
+
+        def resolve_config(self, cfg: CfgNode) -> Config:
+            return resolved
 
         def read_dataset(self, settings: Config) -> Dataset:
             return read_under_dassl(settings)
 
-    trainer = Launched(with_dassl_keys(ours.values))
+    trainer = CommandTrainer(with_dassl_keys(resolved.values))
     if not only_build:
         trainer.train()
 
@@ -74,27 +56,45 @@ def train_method(layers: Sequence[Settings], *, only_build: bool) -> None:
 def run_dassl_trainer(
     name: str, layers: Sequence[Settings], *, model_dir: str | None, epoch: int | None, only_build: bool
 ) -> None:
-    """One of Dassl's trainers, with its own loaders, weights, checkpoints and log."""
+    """Train or evaluate one of Dassl's own trainers, with Dassl's data loaders, weights, checkpoints and log.
+
+    Args:
+        name: The trainer's name in Dassl's registry.
+        layers: The command's settings. Later layers win.
+        model_dir: The folder of a model to evaluate, or None to train.
+        epoch: The epoch to evaluate, or None for OPTIM.MAX_EPOCH.
+        only_build: Whether to stop before training, as `--no-train` does.
+
+    Raises:
+        SemAlignError: If the trainer is unknown, if it would ignore or refuses a setting, if the output folder holds
+            another run, or if the model to evaluate was trained on the target domain.
+    """
     if name not in TRAINER_REGISTRY.registered_names():
         raise unknown_name("Dassl trainer", name, TRAINER_REGISTRY.registered_names())
-    options = SHARED_OPTIONS | _dassl_options()
-    given, of_readers = parse_layers(layers, KeyTranslator(options)), in_scope(SHARED_OPTIONS, Scope.DASSL)
-    ours_alone = SHARED_OPTIONS.keys() - _dassl_options().keys() - of_readers.keys()
-    if unheeded := [key for key in given if key in ours_alone and given[key] != options[key].default]:
-        raise SemAlignError(f"Dassl's own trainers do not read {unheeded[0]}. Leave it out.")
-    # The dataset, and whether its images may be mirrored, are as for our trainers. All else starts as in the paper.
-    data = build_config({key: value for key, value in given.items() if key in of_readers})
-    settings = {key: option.default for key, option in options.items()} | {"INPUT.TRANSFORMS": data.INPUT.TRANSFORMS}
-    settings |= given | {key: data[key] for key in of_readers} | {"TRAINER.NAME": name}
-    dataset = read_any_dataset(data, to_cfg_node(settings))
+    dassl_options = _dassl_options()
+    options = SHARED_OPTIONS | dassl_options
+    given = parse_layers(layers, KeyTranslator(options))
+    reader_keys = in_scope(SHARED_OPTIONS, Scope.DASSL).keys()
+    semalign_only = SHARED_OPTIONS.keys() - dassl_options.keys() - reader_keys
+    if ignored := [key for key in given if key in semalign_only and given[key] != options[key].default]:
+        raise SemAlignError(f"Dassl's own trainers do not read {ignored[0]}. Leave it out.")
+
+    # The dataset, and whether its images may be flipped, are as for SemAlign's methods. All else defaults to the paper.
+    data_cfg = build_config({key: value for key, value in given.items() if key in reader_keys})
+    settings = {key: option.default for key, option in options.items()}
+    settings["INPUT.TRANSFORMS"] = data_cfg.INPUT.TRANSFORMS
+    settings |= given | {key: data_cfg[key] for key in reader_keys} | {"TRAINER.NAME": name}
+    dataset = read_any_dataset(data_cfg, to_cfg_node(settings))
     settings["DATASET.SOURCE_DOMAINS"] = dataset.sources
     if not dataset.split.unlabeled:
         settings["TRAIN.COUNT_ITER"] = "train_x"
-    cfg, record = to_cfg_node(settings), record_of(settings, options, dataset)
+    cfg = to_cfg_node(settings)
+
+    record = make_record(settings, options, dataset)
     if model_dir is not None:
         refuse_trained_target(Path(model_dir), record, dataset.targets)
     else:
-        claim(Path(cfg.OUTPUT_DIR), cfg.RESUME, record, only_check=only_build)
+        claim_folder(Path(cfg.OUTPUT_DIR), cfg.RESUME, record, only_check=only_build)
     set_random_seed(cfg.SEED)
     setup_logger(cfg.OUTPUT_DIR)
     print("Engine: dassl")
@@ -102,13 +102,51 @@ def run_dassl_trainer(
         trainer = build_trainer(cfg)
     except (AssertionError, ValueError) as error:
         raise SemAlignError(
-            f"Dassl's {name} refuses these settings: {first_line(error)}. See its check_cfg."
+            f"Dassl's {name} refuses these settings: {first_line(error)}. Its `check_cfg` shows what it requires."
         ) from error
     if model_dir is not None:
         # Dassl's load_model crashes on a checkpoint without a validation score.
-        for part in trainer.get_model_names():
-            file = Path(model_dir, part, f"model.pth.tar-{epoch or cfg.OPTIM.MAX_EPOCH}")
-            trainer._models[part].load_state_dict(read_tensors(file))
+        for model_name in trainer.get_model_names():
+            file = Path(model_dir, model_name, f"model.pth.tar-{epoch or cfg.OPTIM.MAX_EPOCH}")
+            trainer._models[model_name].load_state_dict(read_tensors(file))
         trainer.test()
     elif not only_build:
         trainer.train()
+
+
+def read_under_dassl(cfg: Config) -> Dataset:
+    """Read the dataset that a SemAlign config names, which may be any that is registered with Dassl.
+
+    Raises:
+        SemAlignError: If the dataset cannot be read, or if it is SemAlign's and a key for Dassl's datasets is set.
+    """
+    dassl_defaults = {key: option.default for key, option in dassl_dataset_options().items()}
+    settings = dassl_defaults | cfg.values
+    changed = [key for key, default in dassl_defaults.items() if settings[key] != default]
+    if changed and cfg.DATASET.NAME in BUILTIN_DATASETS:
+        raise SemAlignError(
+            f"{changed[0]} is for Dassl's own datasets, and {cfg.DATASET.NAME} would ignore it. Leave it out."
+        )
+    return read_any_dataset(cfg, with_dassl_keys(settings))
+
+
+def dassl_dataset_options() -> dict[str, Option]:
+    """Return the declarations of the DATASET keys that only Dassl's own datasets read."""
+    options = {
+        key: option
+        for key, option in _dassl_options().items()
+        if key.startswith("DATASET.") and key not in SHARED_OPTIONS
+    }
+    return with_fields(options, scope=READER_SCOPE, role=Role.TASK)
+
+
+def _dassl_options() -> dict[str, Option]:
+    """Declare every key of Dassl's config, with SemAlign's default where it has one, but none of its restrictions."""
+    options = {}
+    for key, dassl_default in flatten(get_cfg_default()).items():
+        default = SHARED_OPTIONS[key].default if key in SHARED_OPTIONS else dassl_default
+        if isinstance(default, list):
+            default = tuple(default)
+        item = type(default[0]) if isinstance(default, tuple) and default else _EMPTY_LIST_ITEM_TYPES.get(key, str)
+        options[key] = Option(default, "a key of Dassl's config", item=item)
+    return options

@@ -10,7 +10,7 @@ from support import ENGINES, TINY, copy, evaluate, make_folder, paths, read, ref
 from semalign.data.dataset import NO_LABEL
 
 
-def pictures(dataset, items):
+def file_contents(dataset, items):
     return {(dataset.image_dir / item.path).read_bytes() for item in items}
 
 
@@ -26,7 +26,7 @@ def test_target_images_in_a_source_are_left_out_and_counted(own_images, tmp_path
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_wherever_copies_lie_no_picture_is_on_two_sides(tmp_path, seed):
+def test_no_image_is_in_two_splits_wherever_its_duplicates_lie(tmp_path, seed):
     rng, root = random.Random(seed), make_folder(tmp_path, "abd", each=10)
     originals = sorted(path.relative_to(root) for path in root.rglob("*.png"))
     for number, source in enumerate(rng.choices(originals, k=60)):
@@ -34,20 +34,20 @@ def test_wherever_copies_lie_no_picture_is_on_two_sides(tmp_path, seed):
         copy(root, source, f"{rng.choice('aabbd')}/{folder}/copy ({number}).png")
     changes = {"DATASET.TARGET_DOMAINS": "d", "DATASET.VAL_PERCENT": 0.3, "DATASET.NUM_LABELED": rng.choice([-1, 6])}
     dataset = read(root, changes)
-    train_side, held_out, test = (pictures(dataset, part) for part in (dataset.train, dataset.val, dataset.test))
+    train_side, held_out, test = (file_contents(dataset, part) for part in (dataset.train, dataset.val, dataset.test))
     assert held_out
     assert not (train_side & held_out or train_side & test or held_out & test)
     assert len(held_out) == len(dataset.val)
 
 
-def test_one_picture_under_two_labels_is_named_and_unlabeled(own_images, said):
+def test_one_image_under_two_labels_is_named_and_unlabeled(own_images, said):
     copy(own_images, "a/cat/0.png", "b/dog/twin.png")
     dataset = read(own_images)
     assert paths(item for item in dataset.train if item.label == NO_LABEL) == {"a/cat/0.png", "b/dog/twin.png"}
     assert "a/cat/0.png = b/dog/twin.png" in said()
 
 
-def test_a_stored_split_keeps_its_labels_but_no_copy_of_the_target(own_images, tmp_path):
+def test_a_stored_split_keeps_its_labels_but_no_duplicate_of_the_target(own_images, tmp_path):
     changes = {"DATASET.TARGET_DOMAINS": "d", "DATASET.NUM_LABELED": 18, "DATASET.SPLIT_DIR": tmp_path}
     before = read(own_images, changes).split
     copy(own_images, before.labeled[0].path, f"d/{before.labeled[0].path.split('/')[1]}/leak.png")

@@ -35,7 +35,7 @@ def test_paths_folders_images_and_arrays(images, trained):
     assert [each.label for each in model.predict(images / "d")] == ["cat"] * 6 + ["dog"] * 6 + ["fox"] * 6
     assert model.predict([]) == []
     for wrong in (array / 255, torch.zeros(3, 8, 8), b"bytes", 7):
-        assert "is no image" in refusal(model.predict, wrong)
+        assert "is not an image" in refusal(model.predict, wrong)
 
 
 def test_an_earlier_epoch(images, trained):
@@ -94,7 +94,7 @@ def test_onnxruntime_gives_torchs_predictions_at_any_batch_size(images, tmp_path
 @pytest.mark.parametrize(
     "shape", [(5000,), (1, 5000), (5000, 1), (8, 768), (600, 768), (400, 3), (8, 400, 3), (3, 20, 20)]
 )
-def test_a_files_bytes_or_a_flattened_batch_is_no_image(trained, shape):
+def test_a_files_bytes_or_a_flattened_batch_is_refused(trained, shape):
     assert "RGB arrays" in refusal(semalign.load(trained).predict, np.zeros(shape, np.uint8))
 
 
@@ -124,7 +124,7 @@ def test_a_bad_argument_is_refused_before_any_row(images, trained, tmp_path, sai
     assert said() == ""
 
 
-def awkward_copies(image, folder):
+def save_in_awkward_formats(image, folder):
     exif, pixels = Image.Exif(), np.asarray(image)
     exif[0x0112] = 6
     image.resize((50, 21)).save(folder / "oblong.jpg")
@@ -151,7 +151,7 @@ def test_the_guides_onnx_recipe_gives_predicts_probabilities(images, tmp_path, m
     assert "semalign" not in recipe
     (tmp_path / "new").mkdir()
     for prediction in semalign.load("output/run").predict(
-        awkward_copies(Image.open(images / "d/dog/0.png"), tmp_path / "new")
+        save_in_awkward_formats(Image.open(images / "d/dog/0.png"), tmp_path / "new")
     ):
         shutil.copy(prediction.path, "one_more.jpg")
         exec(recipe, names := {})

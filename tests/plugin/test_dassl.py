@@ -68,7 +68,7 @@ def dassl_arguments(root, output, trainer, changes=None):
     return [*flags, "--config-file", REPOSITORY / "configs/trainers/paper.yaml", *pairs(settings)]
 
 
-def hosted(trainer, root, output, settings):
+def build_dassl_trainer(trainer, root, output, settings):
     """Built from Dassl's own config, as someone's train.py would."""
     from dassl.config import get_cfg_default
 
@@ -83,7 +83,7 @@ def hosted(trainer, root, output, settings):
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
-def test_both_hosts_give_the_same_split_losses_and_weights(images, tmp_path, trainer):
+def test_both_engines_give_the_same_split_losses_and_weights(images, tmp_path, trainer):
     ours, dassls = (
         train(images, tmp_path / each, {"TRAINER.NAME": trainer}, engine=each) for each in ("builtin", "dassl")
     )
@@ -138,16 +138,17 @@ def test_beside_ssdg_benchmark_and_sharing_split_files_both_ways(tmp_path):
     assert (found["origin"], found["sha256"]) == ("found", drawn.digest)
 
 
-def test_a_dassl_trainer_tests_to_the_results_figures_as_trained_and_as_loaded(images, tmp_path):
+def test_a_dassl_trainers_test_gives_the_results_metrics_as_trained_and_as_loaded(images, tmp_path):
     settings = STUDY | {"INPUT.SIZE": (16, 16), "DATASET.TARGET_DOMAINS": ("d",), "DATASET.VAL_PERCENT": 0.4}
     settings = {key: value for key, value in settings.items() if not key.startswith("TRAINER")}
-    trainer = hosted("ERM", images, tmp_path, settings)
+    trainer = build_dassl_trainer("ERM", images, tmp_path, settings)
     trainer.train()
     result = json.loads((tmp_path / "result.json").read_text())
     assert [trainer.test(), trainer.test("val")] == [result["accuracy"], result["val_accuracy"]]
-    loaded = hosted("ERM", images, tmp_path / "other", settings)
+    loaded = build_dassl_trainer("ERM", images, tmp_path / "other", settings)
     loaded.load_model(str(tmp_path))
     assert [loaded.test(), loaded.test("val")] == [result["accuracy"], result["val_accuracy"]]
+    assert "is not a run folder" in refusal(loaded.load_model, str(tmp_path / "model.safetensors"))
 
 
 def test_dassls_names_are_never_replaced():
@@ -191,7 +192,7 @@ def vlcs(tmp_path):
     return tmp_path / "data", {"DATASET.NAME": "VLCS", "DATASET.TARGET_DOMAINS": "sun", "DATASET.NUM_LABELED": 24}
 
 
-def test_a_dataset_of_dassls_takes_the_same_way_as_ours(vlcs, tmp_path):
+def test_a_dassl_dataset_is_split_and_deduplicated_like_a_builtin_one(vlcs, tmp_path):
     root, task = vlcs
     result = train(root, tmp_path / "run", task, engine="dassl")
     assert (result["split"]["labeled"], result["split"]["unlabeled"], result["copies"]["of_target"]) == (24, 24, 1)
@@ -210,7 +211,7 @@ def test_a_dassl_programs_choices_are_honoured_whatever_their_values(images, tmp
     small |= {"INPUT.SIZE": (16, 16), "TRAIN.CHECKPOINT_SECONDS": 60}
 
     def settings(changes):
-        cfg = hosted("ERM", images, tmp_path, small | changes).training.cfg
+        cfg = build_dassl_trainer("ERM", images, tmp_path, small | changes).training.cfg
         return cfg.DATALOADER.TRAIN_X.SAMPLER, cfg.OPTIM.LR_SCHEDULER, cfg.TRAINER.ERM.C_OPTIM.LR_SCHEDULER
 
     assert settings({}) == ("RandomSampler", "cosine_steps", "cosine_steps")
@@ -259,7 +260,7 @@ def test_a_dataset_of_dassls_whose_labels_are_shifted_in_one_domain_is_refused(t
     shutil.rmtree(images / "webcam/cat")
     office = {"DATASET.NAME": "Office31", "DATASET.SOURCE_DOMAINS": "amazon", "DATASET.TARGET_DOMAINS": "webcam"}
     office |= {"DATASET.NUM_LABELED": 6, "TRAIN.MAX_STEPS": 1}
-    assert "'dog' other labels" in refusal(train, tmp_path, tmp_path / "run", office, engine="dassl")
+    assert "'dog' different labels" in refusal(train, tmp_path, tmp_path / "run", office, engine="dassl")
     (images / "webcam/cat").mkdir()
     assert train(tmp_path, tmp_path / "run", office, engine="dassl")["classes"] == ["cat", "dog", "fox"]
 
@@ -293,7 +294,7 @@ def test_our_rates_are_dassls(changes):
         optimizer.step(), schedule.step()
 
 
-def test_parse_test_res_reads_the_logs_of_both_hosts(images, tmp_path):
+def test_parse_test_res_reads_the_logs_of_both_engines(images, tmp_path):
     accuracies = [
         round(train(images, tmp_path / f"seed{seed}", {"SEED": seed}, engine=engine)["accuracy"], 1)
         for seed, engine in enumerate(["builtin", "dassl"])
@@ -319,7 +320,7 @@ def test_the_stock_train_py_gives_a_folder_the_defaults_that_ours_does(tmp_path,
 def test_in_a_dassl_programs_config_foreign_keys_load_and_are_checked(images, tmp_path):
     def build(changes):
         small = {key: value for key, value in STUDY.items() if key.startswith(("MODEL", "USE_CUDA"))}
-        return hosted("SSDGFixMatch", images, tmp_path, small | changes)
+        return build_dassl_trainer("SSDGFixMatch", images, tmp_path, small | changes)
 
     assert "N_ENSEMBLE" not in build({"TRAINER.SSDGFIXMATCH.N_ENSEMBLE": 3}).model.settings
     assert "use StyleMatch" in refusal(build, {"TRAINER.SSDGFIXMATCH.APPLY_STY": True})

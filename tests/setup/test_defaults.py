@@ -1,4 +1,4 @@
-"""What the defaults learn from a folder as it is, and the one picture that a model sees everywhere."""
+"""The defaults that depend on the data, and the preprocessing that every use of a model shares."""
 
 import shutil
 from unittest import mock
@@ -53,7 +53,7 @@ def test_oblong_images_are_seen_whole_by_scoring_predict_figures_and_exports(tmp
     assert "* accuracy: 50.0%" in said()
 
 
-def test_a_benchmarks_model_carries_its_crop(miniatures, tmp_path):
+def test_a_benchmark_model_stores_its_centre_crop(miniatures, tmp_path):
     changes = {"DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
     train(miniatures, tmp_path, changes | {"TRAIN.MAX_STEPS": 1})
     run("export", tmp_path)
@@ -91,28 +91,28 @@ def test_classes_that_differ_by_direction(tmp_path):
 
 
 @pytest.mark.parametrize("asks", [False, True])
-def test_both_views_mirror_only_when_asked(asks):
+def test_both_views_flip_only_when_asked(asks):
     given = {"INPUT.TRANSFORMS": ["random_flip", "normalize"]} if asks else {}
     cfg = build_config(read_settings("configs/datasets/folder.yaml"), given)
     views = cfg.INPUT.TRANSFORMS, cfg.TRAINER.SEMALIGN.STRONG_TRANSFORMS
     assert ["random_flip" in view for view in views] == [asks, asks]
 
 
-def test_the_folders_file_spells_out_the_defaults():
+def test_folder_yaml_restates_the_defaults():
     spelt_out = flatten(read_yaml(REPOSITORY / "configs/datasets/folder.yaml"))
     assert build_config(spelt_out) == build_config({"DATASET.NAME": "SSDGFolder"})
 
 
-def test_a_rare_class_is_drawn_as_often_and_is_scored(tmp_path):
+def test_a_rare_class_gets_balanced_sampling_and_logit_adjustment(tmp_path):
     root = make_folder(tmp_path / "images", ".", ["dog", "horse"], each=100)
     for number in range(9, 100):
         (root / f"horse/{number}.png").unlink()
     result = train(root, tmp_path / "run", base=OWN)
     assert (result["per_class_accuracy"], result["unscored_classes"]) == ({"dog": 100, "horse": 100}, [])
-    leads = {"dog": [], "horse": []}
+    margins = {"dog": [], "horse": []}
     for each in semalign.load(tmp_path / "run").predict([root / item.path for item in read(root).train]):
-        leads[each.label].append(np.log(each.probability / min(each.probabilities.values())))
-    assert np.mean(leads["horse"]) / np.mean(leads["dog"]) == pytest.approx((90 / 8) ** 0.5, rel=0.1)
+        margins[each.label].append(np.log(each.probability / min(each.probabilities.values())))
+    assert np.mean(margins["horse"]) / np.mean(margins["dog"]) == pytest.approx((90 / 8) ** 0.5, rel=0.1)
     training = Trainer(
         build_config(OWN, {"DATASET.ROOT": root, "OUTPUT_DIR": tmp_path / "other"}), read(root), "builtin"
     )
@@ -123,11 +123,11 @@ def test_a_rare_class_is_drawn_as_often_and_is_scored(tmp_path):
 def test_a_score_names_the_classes_that_it_lacks(own_images, tmp_path, said):
     shutil.rmtree(own_images / "d/fox")
     assert train(own_images, tmp_path / "run")["unscored_classes"] == ["fox"]
-    assert "The score has no image of class fox" in said()
+    assert "leaves out 1 class with no image to score: fox." in said()
 
 
 def choices_for(cells):
-    """From the number of labels in each domain and class."""
+    """Return the data-dependent defaults for these numbers of labels in each domain and class."""
     items = [
         Item(f"{d}/{k}/{n}", k, d)
         for d, counts in cells.items()
@@ -161,7 +161,7 @@ def test_groups_and_balance_follow_the_labels(cells, sampler, is_balanced):
     assert (choices["DATALOADER.TRAIN_X.SAMPLER"], choices["DATALOADER.TRAIN_X.BALANCED"]) == (sampler, is_balanced)
 
 
-def test_every_choice_is_resolved_into_the_config_and_the_papers_file_gives_the_papers(images, tmp_path):
+def test_auto_is_resolved_in_the_stored_config_and_folder_paper_yaml_gives_the_papers_protocol(images, tmp_path):
     train(images, tmp_path / "own", {"OPTIM.MAX_EPOCH": 1}, base=OWN)
     for_a_table_or_the_machine = ["DATASET.CACHE", "DATASET.GROUP", "DATASET.UNLISTED", "TRAIN.WINOGRAD"]
     left_open = [key for key, value in stored_config(tmp_path / "own").items() if value == "auto"]
@@ -173,8 +173,8 @@ def test_every_choice_is_resolved_into_the_config_and_the_papers_file_gives_the_
 
 
 @pytest.mark.parametrize("changes", [ON_D, {"DATASET.VAL_PERCENT": 0}])
-def test_a_model_that_ends_by_predicting_one_class_is_said_to(images, tmp_path, monkeypatch, changes):
-    unchecked = mock.Mock(watching=lambda steps, last: steps)  # the check would refuse the logits below
+def test_a_model_that_collapses_to_one_class_is_reported(images, tmp_path, monkeypatch, changes):
+    unchecked = mock.Mock(tracing=lambda steps, last: steps)  # the check would refuse the logits below
     monkeypatch.setattr("semalign.training.trainer.ModelCheck", lambda *_: unchecked)
     monkeypatch.setattr(
         "semalign.models.classifier.Classifier.logits_of", lambda _, features: torch.eye(3)[[1] * len(features)]

@@ -49,15 +49,15 @@ def test_the_shipped_files_of_defaults_choose_nothing_but_an_edited_copy_does(tm
     assert (mine.OPTIM.NAME, mine.OPTIM.LR, mine.OPTIM.LR_SCHEDULER) == ("sgd", 0.003, "cosine")
 
 
-@pytest.mark.parametrize(("dassls", "ours"), DASSL_BENCHMARK_NAMES.items())
-def test_dassls_names_are_the_four_benchmarks(miniatures, tmp_path, dassls, ours):
-    benchmark = BENCHMARKS[ours]
+@pytest.mark.parametrize(("dassl_name", "semalign_name"), DASSL_BENCHMARK_NAMES.items())
+def test_dassls_names_are_the_four_benchmarks(miniatures, tmp_path, dassl_name, semalign_name):
+    benchmark = BENCHMARKS[semalign_name]
     task = {"DATASET.ROOT": miniatures, "DATASET.TARGET_DOMAINS": benchmark.domains[0], "DATASET.SPLIT_DIR": tmp_path}
     task["DATASET.NUM_LABELED"] = 3 * benchmark.num_classes
-    assert read_dataset(build_config(task, {"DATASET.NAME": dassls})) == read_dataset(
-        build_config(task, {"DATASET.NAME": ours})
+    assert read_dataset(build_config(task, {"DATASET.NAME": dassl_name})) == read_dataset(
+        build_config(task, {"DATASET.NAME": semalign_name})
     )
-    nowhere = build_config(task, {"DATASET.NAME": dassls, "DATASET.ROOT": tmp_path})
+    nowhere = build_config(task, {"DATASET.NAME": dassl_name, "DATASET.ROOT": tmp_path})
     assert f"semalign download {benchmark.key}" in refusal(read_dataset, nowhere)
 
 
@@ -75,21 +75,21 @@ def test_a_method_that_needs_domains_gets_them_or_is_refused(tmp_path, adain_wei
 
     def sampler(name, more=None):
         train(root, tmp_path / name, changes | (more or {}), base=SHORT)
-        assert "Batches have a group for each source" in (tmp_path / name / "log.txt").read_text()
+        assert "Batches have a BatchNorm group for each source" in (tmp_path / name / "log.txt").read_text()
         return yaml.safe_load((tmp_path / name / "config.yaml").read_text())["DATALOADER"]["TRAIN_X"]["SAMPLER"]
 
     assert sampler("first") == "SeqDomainSampler"
     assert "RandomSampler pools them" in refusal(sampler, "pooled", {SAMPLER: "RandomSampler"})
     assert "have no domains" in refusal(sampler, "flat", {"DATASET.LAYOUT": "any/class", "DATASET.TARGET_DOMAINS": []})
     shutil.rmtree(root / "b/unlabeled")
-    assert "b has no unlabeled image.\nAdd DATASET.ALL_AS_UNLABELED True" in refusal(sampler, "second")
+    assert "no unlabeled image in b.\nAdd DATASET.ALL_AS_UNLABELED True" in refusal(sampler, "second")
     assert sampler("second", {"DATASET.ALL_AS_UNLABELED": True}) == "SeqDomainSampler"
 
 
-def test_groups_that_cannot_be_had_are_refused_if_given_and_shown_if_not(tmp_path):
+def test_impossible_domain_groups_are_refused_if_asked_for_and_otherwise_reported_as_an_override(tmp_path):
     root = make_folder(tmp_path / "images", "abd", unlabeled=6)
     shutil.rmtree(root / "b/unlabeled")
-    assert "b has no unlabeled image" in refusal(
+    assert "no unlabeled image in b" in refusal(
         train, root, tmp_path / "run", {SAMPLER: "SeqDomainSampler"}, base=SHORT
     )
     assert (
@@ -128,14 +128,14 @@ def test_a_benchmark_refuses_the_keys_of_folders(miniatures, tmp_path):
 
 
 @pytest.mark.parametrize(("dataset", "filter_name"), [("SSDGFolder", "bicubic"), ("SSDGPACS", "bilinear")])
-def test_a_backbone_brings_its_filter_but_not_to_a_benchmark(tiny_clip, dataset, filter_name):
+def test_a_backbone_sets_the_interpolation_except_on_a_benchmark(tiny_clip, dataset, filter_name):
     assert (
         filter_name == build_config({"DATASET.NAME": dataset, "MODEL.BACKBONE.NAME": tiny_clip[0]}).INPUT.INTERPOLATION
     )
     assert build_config({"DATASET.NAME": dataset}).INPUT.INTERPOLATION == "bilinear"
 
 
-def test_a_model_carries_its_filter_into_its_export(images, tiny_clip, tmp_path):
+def test_an_export_stores_the_interpolation(images, tiny_clip, tmp_path):
     semalign.fit(images, tmp_path, backbone=tiny_clip[0])
     run("export", tmp_path)
     with Image.open(images / "a/cat/0.png") as image:

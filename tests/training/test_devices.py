@@ -154,7 +154,7 @@ def test_pixels_go_to_the_gpu_in_chunks_and_come_back_the_same(images, monkeypat
     items = dataset.train[::-5]
     from_disk = store.load(items)
     monkeypatch.setattr("semalign.data.loading.store._CHUNK", 2)
-    tracemalloc.start()  # it sees NumPy's memory, which is the host's, and not torch's
+    tracemalloc.start()  # it sees NumPy's memory, which is on the CPU, and not torch's
     store._resident = store._moved(store._shards)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -194,7 +194,7 @@ def test_a_gpu_that_torch_does_not_see_is_named_before_any_training(images, tmp_
 
 
 @without_gpu
-def test_nothing_is_said_to_one_who_chose_the_cpu(unseen_gpu, monkeypatch, said):
+def test_there_is_no_gpu_warning_if_the_cpu_was_chosen(unseen_gpu, monkeypatch, said):
     assert choose_device(use_gpu=False) == CPU
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert choose_device(use_gpu=True) == CPU

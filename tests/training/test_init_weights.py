@@ -34,7 +34,7 @@ def test_shared_classes_start_where_they_ended(images, tmp_path, trainer, source
     torch.testing.assert_close(*(logits(tmp_path / name, ["cat", "fox"]) for name in ("first", "second")))
 
 
-def test_a_cosine_head_is_no_start_for_an_affine_one(images, trained, tmp_path, said):
+def test_a_cosine_head_does_not_initialise_a_linear_one(images, trained, tmp_path, said):
     train(images, tmp_path, {"TRAINER.NAME": "ERM", "MODEL.INIT_WEIGHTS": trained})
     assert "for 0 of 3 classes" in said()
 
@@ -51,7 +51,7 @@ def test_such_a_run_resumes_though_the_earlier_log_has_grown(images, trained, tm
     assert same_weights(tmp_path / "whole", tmp_path / "broken")
 
 
-def test_a_transformer_goes_on_at_another_size(images, tmp_path):
+def test_a_transformer_continues_at_another_input_size(images, tmp_path):
     train(images, tmp_path / "first", {"MODEL.BACKBONE.NAME": "test_vit", "INPUT.SIZE": 32})
     train(images, tmp_path / "second", STILL | {"MODEL.INIT_WEIGHTS": tmp_path / "first", "INPUT.SIZE": 48}, base=NEW)
     first, second = (semalign.load(tmp_path / name).classifier.backbone.network for name in ("first", "second"))
@@ -93,7 +93,7 @@ def test_refusals(images, trained, tmp_path):
 
     assert "Add --backbone test_resnet" in refused({"MODEL.BACKBONE.NAME": "resnet18"})
     assert "Leave out one" in refused({"MODEL.BACKBONE.WEIGHTS": "resnet18", "MODEL.BACKBONE.PRETRAINED": True})
-    assert "is no checkpoint or export" in refused({"MODEL.INIT_WEIGHTS": tmp_path})
+    assert "is not a checkpoint or an export" in refused({"MODEL.INIT_WEIGHTS": tmp_path})
     torch.save({"conv1.weight": torch.zeros(1)}, tmp_path / "plain.pt")
     assert "plain.pt" in refused({"MODEL.INIT_WEIGHTS": tmp_path / "plain.pt"})
     assert not (tmp_path / "run").exists()

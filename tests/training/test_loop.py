@@ -1,4 +1,4 @@
-"""Rates, checkpoints and generators are functions of the step."""
+"""Learning rates, checkpoints and random generators are functions of the step."""
 
 import math
 import os
@@ -31,15 +31,15 @@ from semalign.training.trainer import Trainer
 PAPER = {"DATASET.PROTOCOL": "paper"}
 
 
-def rates(settings, timeline):
+def learning_rates(settings, timeline):
     schedule = Schedule.from_node(config("", PAPER | {"OPTIM.LR": 1} | settings).OPTIM)
     return [schedule.learning_rate(step, timeline) for step in range(timeline.steps)]
 
 
 def test_a_warm_up_comes_before_the_whole_schedule():
-    by_epoch = rates({"OPTIM.MAX_EPOCH": 6, "OPTIM.WARMUP_EPOCH": 2}, Timeline(2, 12))
+    by_epoch = learning_rates({"OPTIM.MAX_EPOCH": 6, "OPTIM.WARMUP_EPOCH": 2}, Timeline(2, 12))
     assert by_epoch[::2] == by_epoch[1::2] == pytest.approx([1e-5, 0.5, 1, (2 + 3**0.5) / 4, 0.75, 0.5])
-    by_step = rates({"OPTIM.LR_SCHEDULER": "cosine_steps", "OPTIM.WARMUP_EPOCH": 1}, Timeline(4, 7))
+    by_step = learning_rates({"OPTIM.LR_SCHEDULER": "cosine_steps", "OPTIM.WARMUP_EPOCH": 1}, Timeline(4, 7))
     assert by_step == pytest.approx([1e-5, 0.25, 0.5, 0.75, 1, 0.75, 0.25])
 
 
@@ -49,11 +49,13 @@ def test_cosine_steps_is_torchs_cosine_over_the_steps():
     for _ in range(23):
         expected += theirs.get_last_lr()
         optimizer.step(), theirs.step()
-    assert rates({"OPTIM.LR_SCHEDULER": "cosine_steps"}, Timeline(10, 23)) == pytest.approx(expected)
+    assert learning_rates({"OPTIM.LR_SCHEDULER": "cosine_steps"}, Timeline(10, 23)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("head_schedule", [None, "cosine"])
-def test_every_optimiser_falls_over_max_steps_unless_set_apart(images, tmp_path, head_schedule):
+def test_every_learning_rate_decays_over_max_steps_unless_its_node_has_its_own_schedule(
+    images, tmp_path, head_schedule
+):
     changes = PAPER | {"TRAINER.NAME": "UPCSC", "OPTIM.LR_SCHEDULER": "cosine_steps", "TRAIN.MAX_STEPS": 2}
     train(images, tmp_path, changes | ({"TRAINER.UPCSC.C_OPTIM.LR_SCHEDULER": head_schedule} if head_schedule else {}))
     optimizers = read_checkpoint(tmp_path)["optimizers"]
@@ -61,7 +63,7 @@ def test_every_optimiser_falls_over_max_steps_unless_set_apart(images, tmp_path,
     assert last == pytest.approx([0.0015, 0.01 if head_schedule else 0.005, 0.00025])
 
 
-def test_own_images_fall_by_step_and_benchmarks_by_epoch():
+def test_the_default_schedule_is_per_step_for_own_images_and_per_epoch_for_benchmarks():
     for changes, expected in [({}, "cosine_steps"), (PAPER, "cosine"), ({"DATASET.NAME": "SSDGPACS"}, "cosine")]:
         cfg = config("", changes)
         assert cfg.OPTIM.LR_SCHEDULER == cfg.TRAINER.SEMALIGN.C_OPTIM.LR_SCHEDULER == expected
@@ -98,7 +100,7 @@ def test_a_run_goes_on_if_the_programs_own_handler_lets_it(images, tmp_path, eng
     assert same_weights(tmp_path / "whole", tmp_path / "run")
 
 
-def test_sigterm_to_the_command_saves_its_place(images, tmp_path):
+def test_sigterm_to_the_command_saves_a_checkpoint(images, tmp_path):
     arguments = train_arguments(images, tmp_path, {"TRAIN.EPOCH_STEPS": 10**6, "TRAIN.PRINT_FREQ": 1})
     with subprocess.Popen([*COMMAND, "train", *arguments], stdout=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if "batch [2/" in line)
@@ -108,7 +110,7 @@ def test_sigterm_to_the_command_saves_its_place(images, tmp_path):
     assert read_checkpoint(tmp_path)["step"] >= 2
 
 
-def test_checkpoints_come_by_the_clock(images, tmp_path, monkeypatch):
+def test_checkpoints_are_saved_every_checkpoint_seconds(images, tmp_path, monkeypatch):
     saved, save = [], Trainer.save
     monkeypatch.setattr(Trainer, "save", lambda self: (saved.append(self.loop.step), save(self)))
     for seconds, expected in [(300, [3, 6]), (0, [3, 6]), (time.get_clock_info("monotonic").resolution, range(1, 7))]:
@@ -123,13 +125,13 @@ def test_a_run_stopped_in_its_first_epoch_can_be_used(images, tmp_path):
     with signal_in_step(1), pytest.raises(KeyboardInterrupt):
         train(images, tmp_path)
     assert len(semalign.load(tmp_path).predict(images / "d")) == 18
-    assert "has epoch 0 and 2 more steps, not 0" in refusal(semalign.load, tmp_path, epoch=0)
+    assert "no checkpoint of epoch 0, only of epoch 0 and 2 more steps" in refusal(semalign.load, tmp_path, epoch=0)
     run("visualize", tmp_path)
     assert (tmp_path / "figures/index.html").exists()
 
 
 def test_the_split_seed_draws_the_labels_and_the_seed_all_else(images, tmp_path):
-    cases = {"usual": {"SEED": 2}, "spelt": {"SEED": 2, "DATASET.SPLIT_SEED": 2}}
+    cases = {"default": {"SEED": 2}, "spelt": {"SEED": 2, "DATASET.SPLIT_SEED": 2}}
     cases |= {
         "other batches": {"SEED": 3, "DATASET.SPLIT_SEED": 2},
         "other labels": {"SEED": 2, "DATASET.SPLIT_SEED": 3},
@@ -137,7 +139,7 @@ def test_the_split_seed_draws_the_labels_and_the_seed_all_else(images, tmp_path)
     results = [train(images, tmp_path / name, changes | {"TRAIN.MAX_STEPS": 1}) for name, changes in cases.items()]
     assert [each["split"]["sha256"] == results[0]["split"]["sha256"] for each in results] == [True, True, True, False]
     assert [(each["seed"], each["split_seed"]) for each in results] == [(2, 2), (2, 2), (3, 2), (2, 3)]
-    assert [same_weights(tmp_path / "usual", tmp_path / name) for name in cases] == [True, True, False, False]
+    assert [same_weights(tmp_path / "default", tmp_path / name) for name in cases] == [True, True, False, False]
 
 
 def test_balanced_accuracy_and_each_sources_are_those_of_the_predictions(own_images, tmp_path):

@@ -391,7 +391,7 @@ def trainer(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        *[(name, "other logits than") for name in ("Mlp", "MlpWithReadout", "ZeroAdapterInHead", "Negated")],
+        *[(name, "different logits from") for name in ("Mlp", "MlpWithReadout", "ZeroAdapterInHead", "Negated")],
         *[(name, "A hook or") for name in ("InstanceNorm", "HookOnStudent", "HookOnTeacher", "LoraHook", "Activation")],
         ("NoWeight", "has no `weight`"),
         ("NoHead", "has no `readout`"),
@@ -412,7 +412,7 @@ def test_a_refusal_before_training_writes_nothing(images, trainer, tmp_path, nam
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("Mlp", "other logits than"),
+        ("Mlp", "different logits from"),
         ("InStep", "pass through adapter.weight"),
         ("InRandomFeatures", "pass through adapter.weight"),
         ("OwnClassifier", "never `self.head`"),
@@ -439,7 +439,7 @@ def test_no_checkpoint_of_a_differing_model_is_written(images, trainer, tmp_path
         ("OwnClassifierWithPenalty", "trains classifier.weight but never `self.head`"),
     ],
 )
-def test_a_step_needs_a_direct_way_through_the_head(images, trainer, tmp_path, name, cause):
+def test_a_step_needs_a_direct_path_through_the_head(images, trainer, tmp_path, name, cause):
     assert cause in refusal(train, images, tmp_path, trainer(name) | {"OPTIM.MAX_EPOCH": 1})
     assert not list(tmp_path.rglob("*.pt"))
 
@@ -460,7 +460,7 @@ def test_two_classes_are_enough_to_show_a_difference(trainer, tmp_path, name):
         "LearnedAugmentationOnFrozen",
     ],
 )
-def test_a_method_that_is_right_trains(images, trainer, tmp_path, name, said):
+def test_a_valid_method_trains(images, trainer, tmp_path, name, said):
     assert train(images, tmp_path, trainer(name))["steps"] == 6
     assert said().count("testing uses its `readout`") == (name == "LikeDGWM")
 
@@ -480,7 +480,7 @@ def test_the_check_changes_no_weight(images, trainer, tmp_path, changes):
     changes = (trainer(changes) if isinstance(changes, str) else changes) | {"OPTIM.MAX_EPOCH": 1}
     train(images, tmp_path / "checked", changes | {"TRAIN.CHECKPOINT_SECONDS": 1e-9})
     with mock.patch("semalign.training.trainer.ModelCheck", autospec=ModelCheck) as unchecked:
-        unchecked.return_value.watching.side_effect = lambda steps, last: steps
+        unchecked.return_value.tracing.side_effect = lambda steps, last: steps
         train(images, tmp_path / "unchecked", changes)
     assert same_weights(tmp_path / "checked", tmp_path / "unchecked")
 
@@ -512,7 +512,7 @@ def test_which_methods_need_domains(images, name, changes, expected):
     assert build_method(config(images, {"TRAINER.NAME": name} | changes), ["cat", "dog"]).needs_domains is expected
 
 
-def test_our_methods_have_no_code_digest():
+def test_shipped_methods_have_no_code_digest():
     assert {code_digest(name) for name in [*TRAINERS, "Distill"]} == {""}
 
 

@@ -1,4 +1,4 @@
-"""A run's life: its folder, its end, and every way that it can be broken off."""
+"""A run's folder and result, and every way in which a run can be interrupted."""
 
 import json
 import resource
@@ -32,7 +32,7 @@ def test_the_stored_config_repeats_the_run(trained, tmp_path):
     assert same_weights(trained, tmp_path)
 
 
-def break_off_in_epoch_two(monkeypatch, *arguments, **options):
+def interrupt_in_epoch_two(monkeypatch, *arguments, **options):
     save = Trainer.save
 
     def save_only_the_first(self):
@@ -47,10 +47,10 @@ def break_off_in_epoch_two(monkeypatch, *arguments, **options):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("trainer", TRAINERS)
-def test_a_resumed_run_ends_as_an_unbroken_one(images, tmp_path, monkeypatch, trainer, engine):
+def test_a_resumed_run_ends_as_an_uninterrupted_one(images, tmp_path, monkeypatch, trainer, engine):
     changes, broken = {"TRAINER.NAME": trainer}, tmp_path / "broken"
     whole = train(images, tmp_path / "whole", changes, engine=engine)
-    break_off_in_epoch_two(monkeypatch, images, broken, changes, engine=engine)
+    interrupt_in_epoch_two(monkeypatch, images, broken, changes, engine=engine)
     assert not (broken / "result.json").exists()
     resumed = train(images, broken, changes | {"DATALOADER.NUM_WORKERS": 1, "TRAIN.PRINT_FREQ": 1}, engine=engine)
     assert same_weights(tmp_path / "whole", broken)
@@ -61,7 +61,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(images, tmp_path, monkeypatch, tr
 
 def test_resuming_into_another_folder(images, tmp_path, monkeypatch):
     train(images, tmp_path / "whole")
-    break_off_in_epoch_two(monkeypatch, images, tmp_path / "broken")
+    interrupt_in_epoch_two(monkeypatch, images, tmp_path / "broken")
     before = snapshot(tmp_path / "broken")
     train(images, tmp_path / "new", {}, "--resume", tmp_path / "broken")
     assert same_weights(tmp_path / "whole", tmp_path / "new")
@@ -81,7 +81,7 @@ def test_other_settings_or_images_are_refused_and_the_old_run_is_untouched(own_i
     assert snapshot(folder) == before
 
 
-def test_a_strangers_folder_is_not_overwritten(images, tmp_path):
+def test_a_folder_with_other_files_is_not_overwritten(images, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     assert "is not from a SemAlign run" in refusal(train, images, tmp_path)
     assert (tmp_path / "config.yaml").read_text() == "mine"
@@ -115,7 +115,9 @@ def test_eval_only_gives_the_accuracy_of_training(images, tmp_path, said, traine
         said()
         run("train", "--engine", engine, "--eval-only", "--model-dir", tmp_path, *flags)
         assert f"* accuracy: {result['accuracy']:.1f}%" in said()
-    assert "has epoch 1, not 5" in refusal(run, "train", "--eval-only", "--model-dir", tmp_path, "--load-epoch", 5)
+    assert "no checkpoint of epoch 5, only of epoch 1" in refusal(
+        run, "train", "--eval-only", "--model-dir", tmp_path, "--load-epoch", 5
+    )
     assert snapshot(tmp_path) == before
 
 
@@ -139,7 +141,7 @@ def test_ctrl_c_and_sigterm_end_cleanly(images, tmp_path, engine, stop):
 
 def test_a_full_disk_loses_no_checkpoint(images, tmp_path, monkeypatch):
     folder = tmp_path / "run"
-    break_off_in_epoch_two(monkeypatch, images, folder)
+    interrupt_in_epoch_two(monkeypatch, images, folder)
     before = (folder / "checkpoint.pt").read_bytes()
 
     def limit_files():
@@ -153,7 +155,7 @@ def test_a_full_disk_loses_no_checkpoint(images, tmp_path, monkeypatch):
     assert same_weights(folder, tmp_path / "whole")
 
 
-def test_a_strangers_checkpoint_runs_no_code(tmp_path):
+def test_an_untrusted_checkpoint_runs_no_code(tmp_path):
     class Touch:
         def __reduce__(self):
             return open, (str(tmp_path / "touched"), "w")

@@ -1,1 +1,1 @@
-"""The stored model: loading, predicting and exporting, with none of its method's code."""
+"""Loading, predicting with and exporting a stored model. None of this needs the code of its training method."""

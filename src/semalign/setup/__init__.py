@@ -1,1 +1,1 @@
-"""From a command's settings to a resolved config, and from that config to a backbone and a method."""
+"""Setting up a run: resolving its config, and building its backbone and method from that."""

@@ -1,1 +1,1 @@
-"""The training loop and its parts. The built-in engine and Dassl's both run `trainer.Trainer`."""
+"""The training loop and its components. The built-in engine and Dassl both drive `trainer.Trainer`."""

@@ -1,7 +1,4 @@
-"""The device, the precision and the random generators of a run.
-
-Ctrl-C and SIGTERM, held back until the run has saved its place.
-"""
+"""Process-wide setup for training: tuning for the device, and deferring Ctrl-C until a checkpoint is saved."""
 
 import signal
 import threading
@@ -14,17 +11,23 @@ import torch
 from semalign.config.option import AUTO
 from semalign.utils.allocator import keep_freed_memory
 
-_STOPS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
 
 
 def should_use_winograd(device: torch.device, setting: bool | str) -> bool:
-    """Only on x86 does torch have the fast kernel that the transforms need."""
+    """Return whether to train with Winograd convolutions on this device, given TRAIN.WINOGRAD.
+
+    They are only for CPUs, and `auto` means only x86, where torch has the fast kernel that their transforms need.
+    """
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return device.type == "cpu" and (is_x86 if setting == AUTO else bool(setting))
 
 
 def prepare_device(device: torch.device) -> None:
-    """Only once the images are decoded: the memory that large ones took must go back to the system."""
+    """Turn on cuDNN's autotuning for a CUDA device, or make the allocator keep freed memory for the CPU.
+
+    Call this only after the images are decoded, so that the memory that large ones took goes back to the system.
+    """
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
     elif device.type == "cpu":
@@ -33,23 +36,29 @@ def prepare_device(device: torch.device) -> None:
 
 @contextmanager
 def defer_interrupts(*, enabled: bool = True) -> Iterator[list[int]]:
-    """Gives the signals that have come so far, and delivers them at the end. A second one of a kind is not held."""
-    held: list[int] = []
-    handlers: dict[int, Any] = {}
+    """Defer Ctrl-C and SIGTERM until the block ends. A second signal of the same kind is delivered at once.
 
-    def hold(number: int, _: object) -> None:
-        held.append(number)
-        signal.signal(number, handlers[number])
+    Nothing is deferred if `enabled` is False, or outside the main thread, which alone may set signal handlers.
 
-    if enabled and threading.current_thread() is threading.main_thread():  # no other may set a handler
-        for number in _STOPS:
+    Yields:
+        A list that fills with the numbers of the deferred signals, so that the block can save its state and return.
+    """
+    deferred: list[int] = []
+    original_handlers: dict[int, Any] = {}
+
+    def defer(number: int, _: object) -> None:
+        deferred.append(number)
+        signal.signal(number, original_handlers[number])
+
+    if enabled and threading.current_thread() is threading.main_thread():
+        for number in _STOP_SIGNALS:
             if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN):
-                handlers[number] = handler
-                signal.signal(number, hold)
+                original_handlers[number] = handler
+                signal.signal(number, defer)
     try:
-        yield held
+        yield deferred
     finally:
-        for number, handler in handlers.items():
+        for number, handler in original_handlers.items():
             signal.signal(number, handler)
-    for number in held:
+    for number in deferred:
         signal.raise_signal(number)

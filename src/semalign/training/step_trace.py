@@ -1,7 +1,8 @@
-"""What a real step shows of the way from the backbone through the head to the loss.
+"""Tracing a real training step, to check the path from the backbone through the head to the loss.
 
-A checkpoint holds nothing between the backbone and the head, and nothing after the head. So one of the step's ways must
-be as direct. The way is read from the autograd graph, which reads no tensor's values and changes nothing.
+A checkpoint holds no layer between the backbone and the head, and none after the head. So the step must have at least
+one path that is just as direct. Paths are read from the autograd graph, which reads no tensor's values and changes
+nothing. An "adapter" here is any trainable layer between the backbone and the head.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -15,178 +16,207 @@ from torch import Tensor, nn
 from semalign.errors import SemAlignError, join_names
 from semalign.methods import Method
 
-HEAD_CALLS = ("forward", "sample", "sample_groups")
-_PRODUCTS = ("Mm", "Addmm", "Bmm", "Baddbmm", "Linear", "Matmul", "Convolution")  # how their nodes' names start
-_FACTORS = ("_saved_self", "_saved_mat1", "_saved_mat2", "_saved_other", "_saved_batch2", "_saved_weight")
-_TO_PROBABILITIES = ("Softmax", "LogSoftmax", "Logsumexp", "Sigmoid", "BinaryCrossEntropy")
+HEAD_CALLS = ("forward", "sample", "sample_groups")  # a head's methods that turn features into logits
 
-Node = Any  # of the autograd graph; it is None for an input that needs no gradient
+# The prefixes of the class names of autograd nodes.
+_MATMUL_NODES = ("Mm", "Addmm", "Bmm", "Baddbmm", "Linear", "Matmul", "Convolution")
+_PROBABILITY_NODES = ("Softmax", "LogSoftmax", "Logsumexp", "Sigmoid", "BinaryCrossEntropy")
+# The attributes in which a matmul node saves its operands.
+_SAVED_OPERANDS = ("_saved_self", "_saved_mat1", "_saved_mat2", "_saved_other", "_saved_batch2", "_saved_weight")
+
+Node = Any  # a node of the autograd graph, or None for an input that needs no gradient
 
 
 class StepTrace:
-    """Observes one step. An extra trial step could change the method's state."""
+    """Observes one of the run's own steps, since an extra step just for checking could change the method's state.
 
-    def __init__(self, method: Method, *, trusts_features: bool) -> None:
-        """`trusts_features` says that the method's `features` gives the backbone's own in eval mode."""
-        self._method, self._trusts_features = method, trusts_features
-        self._learned = trainable(method, outside=[method.backbone, method.head])
-        self._fixed = _fixed_matrices(method)
-        self._of_backbone: set[Node] = set()
-        self._of_features: set[Node] = set()
-        self._of_head: set[Node] = set()
-        # Each of these lists has an entry for each way, which names the tensors that stand in it.
+    Args:
+        method: The method whose step is observed.
+        trust_features: Whether `method.features` is known to return the backbone's own features in eval mode.
+    """
+
+    def __init__(self, method: Method, *, trust_features: bool) -> None:
+        self._method = method
+        self._trust_features = trust_features
+        # The method's tensors that a checkpoint's model lacks, by name.
+        self._extra_parameters = trainable_parameters(method, outside=[method.backbone, method.head])
+        self._extra_fixed_matrices = _fixed_matrices(method)
+        # The graph nodes of the outputs of the backbone, of `method.features` and of the head.
+        self._backbone_outputs: set[Node] = set()
+        self._feature_outputs: set[Node] = set()
+        self._head_outputs: set[Node] = set()
+        # Each list has one entry per path: the names of the extra tensors on it. An empty entry is a direct path.
         self._adapters: list[list[str]] = []
-        self._before_head: list[list[str]] = []
-        self._after_head: list[list[str]] = []
-        self._classifying: set[str] = set()  # the parameters behind any probabilities in the loss
+        self._matrices_before_head: list[list[str]] = []
+        self._matrices_after_head: list[list[str]] = []
+        self._behind_probabilities: set[str] = set()  # the parameters that any probabilities in the loss depend on
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Refuse the step that is taken in here, unless the head has a direct way from the backbone and to the loss."""
-        method = self._method
+    def tracing(self) -> Iterator[None]:
+        """Trace the step that is taken inside this context.
+
+        Raises:
+            SemAlignError: If the head has no direct path from the backbone, or none to the loss.
+        """
         with ExitStack() as patches:
-            if self._learned or self._fixed:
-                for owner, names, note in [
-                    (method.backbone, ["forward"], self._note_backbone),
-                    (method, ["features"] if self._trusts_features else [], self._note_features),
-                    (method, ["sampled_logits"], self._note_adapter),
-                    (method.head, HEAD_CALLS, self._note_head),
-                    (method, ["step"], lambda _, step: self._note_losses(step.losses.values())),
-                ]:
-                    patches.enter_context(observing(owner, names, note))
-                if backpropagate := method.backpropagate:
-
-                    def settle(loss: Tensor) -> None:
-                        self._note_losses([loss])  # first, for backpropagation frees the factors of products
-                        backpropagate(loss)
-
-                    patches.enter_context(mock.patch.object(method, "backpropagate", settle))
+            if self._extra_parameters or self._extra_fixed_matrices:
+                self._install_observers(patches)
             yield
-        for nodes in (self._of_backbone, self._of_features, self._of_head):
+        for nodes in (self._backbone_outputs, self._feature_outputs, self._head_outputs):
             nodes.clear()
-        for ways in (self._adapters, self._before_head):
-            if ways and all(ways):
-                raise adapter_refusal("step", ways[0])
-        if self._after_head and all(self._after_head):
+        for paths in (self._adapters, self._matrices_before_head):
+            if _none_is_direct(paths):
+                raise adapter_error("step", paths[0])
+        if _none_is_direct(self._matrices_after_head):
             raise SemAlignError(
-                f"In `step`, the head's logits pass through {join_names(self._after_head[0], 2)} on their way to the loss, "
-                "but a checkpoint ends with the head.\n"
+                f"In `step`, the head's logits pass through {join_names(self._matrices_after_head[0], 2)} "
+                "on their way to the loss, but a checkpoint ends with the head.\n"
                 "Give the loss the head's own logits, or make that layer part of the head and of its `readout`, "
                 "in a new --output-dir."
             )
 
     @property
     def classified_without_head(self) -> bool:
-        """Whether the loss had probabilities, to which the head added nothing. A weight penalty does not count."""
-        uses_head = self._before_head or any(name.startswith("head.") for name in self._classifying)
-        shapes = [each.shape for name, each in self._learned.items() if name in self._classifying]
+        """Return whether the loss used class probabilities from another classifier, and none from the head.
+
+        A weight penalty on the head does not count as using it.
+        """
+        uses_head = self._matrices_before_head or any(name.startswith("head.") for name in self._behind_probabilities)
+        shapes = [each.shape for name, each in self._extra_parameters.items() if name in self._behind_probabilities]
         return not uses_head and any(self._method.num_classes in shape for shape in shapes)
 
-    def _note_backbone(self, _: Any, features: Any) -> None:
-        self._of_backbone.add(getattr(features, "grad_fn", None))
+    def _install_observers(self, patches: ExitStack) -> None:
+        method = self._method
+        patches.enter_context(observing(method.backbone, ["forward"], self._record_backbone))
+        if self._trust_features:
+            patches.enter_context(observing(method, ["features"], self._record_features))
+        patches.enter_context(observing(method, ["sampled_logits"], self._record_adapter))
+        patches.enter_context(observing(method.head, HEAD_CALLS, self._record_head))
+        patches.enter_context(observing(method, ["step"], lambda _, step: self._record_losses(step.losses.values())))
+        if backpropagate := method.backpropagate:
 
-    def _note_features(self, _: Any, features: Any) -> None:
-        self._of_features.add(getattr(features, "grad_fn", None))
+            def record_and_backpropagate(loss: Tensor) -> None:
+                self._record_losses([loss])  # This comes first, as backpropagation frees the saved operands.
+                backpropagate(loss)
 
-    def _note_adapter(self, features: Any, logits: Any) -> None:
-        if _is_trained_on(features, logits):
-            sources = self._of_backbone | self._of_features
-            self._adapters.append(upstream_parameters([features.grad_fn], self._learned, stop_at=sources))
+            patches.enter_context(mock.patch.object(method, "backpropagate", record_and_backpropagate))
 
-    def _note_head(self, features: Any, logits: Any) -> None:
-        if not _is_trained_on(features, logits):
+    def _record_backbone(self, _: Any, features: Any) -> None:
+        self._backbone_outputs.add(getattr(features, "grad_fn", None))
+
+    def _record_features(self, _: Any, features: Any) -> None:
+        self._feature_outputs.add(getattr(features, "grad_fn", None))
+
+    def _record_adapter(self, features: Any, logits: Any) -> None:
+        if _is_training_call(features, logits):
+            sources = self._backbone_outputs | self._feature_outputs
+            self._adapters.append(upstream_parameters([features.grad_fn], self._extra_parameters, stop_at=sources))
+
+    def _record_head(self, features: Any, logits: Any) -> None:
+        if not _is_training_call(features, logits):
             return
-        self._note_adapter(features, logits)
-        self._of_head.add(logits.grad_fn)
-        weights = {each for each in self._method.backbone.parameters() if each.requires_grad}
+        self._record_adapter(features, logits)
+        self._head_outputs.add(logits.grad_fn)
+        backbone_parameters = {each for each in self._method.backbone.parameters() if each.requires_grad}
 
         def is_backbone(node: Node) -> bool:
-            if node is None:  # a frozen backbone leaves no trace, so any such input may be its features
-                return not weights
-            return node in self._of_backbone or getattr(node, "variable", None) in weights
+            if node is None:  # A frozen backbone leaves no graph, so any input without one may be its features.
+                return not backbone_parameters
+            return node in self._backbone_outputs or getattr(node, "variable", None) in backbone_parameters
 
-        ways = self._ways([features.grad_fn], is_backbone)
-        self._before_head.append(ways[0] if ways and all(ways) else [])
+        paths = self._paths([features.grad_fn], is_backbone)
+        self._matrices_before_head.append(paths[0] if _none_is_direct(paths) else [])
 
-    def _note_losses(self, losses: Iterable[Tensor]) -> None:
+    def _record_losses(self, losses: Iterable[Tensor]) -> None:
         ends = [getattr(loss, "grad_fn", None) for loss in losses]
-        self._after_head += self._ways(ends, self._of_head.__contains__)
-        probabilities = [
-            node for node in _upstream_nodes(ends, self._of_backbone) if _is_one_of(node, _TO_PROBABILITIES)
-        ]
-        outside_backbone = trainable(self._method, outside=[self._method.backbone])
-        self._classifying.update(upstream_parameters(probabilities, outside_backbone, stop_at=self._of_backbone))
+        self._matrices_after_head += self._paths(ends, lambda node: node in self._head_outputs)
+        nodes = _upstream_nodes(ends, stop_at=self._backbone_outputs)
+        probabilities = [node for node in nodes if _is_one_of(node, _PROBABILITY_NODES)]
+        candidates = trainable_parameters(self._method, outside=[self._method.backbone])
+        self._behind_probabilities.update(
+            upstream_parameters(probabilities, candidates, stop_at=self._backbone_outputs)
+        )
 
-    def _ways(self, ends: Iterable[Node], is_start: Callable[[Node], bool]) -> list[list[str]]:
-        """For the ways back from the ends to a start, the method's own matrices that the start is first multiplied by.
+    def _paths(self, ends: Iterable[Node], is_start: Callable[[Node], bool]) -> list[list[str]]:
+        """Walk back from `ends`. For each path to a start node, name the extra matrices that first multiply the start.
 
-        A matrix that acts on probabilities, as one of label noise does, belongs to the loss and does not count.
+        A matrix that acts on probabilities, such as a label-noise transition matrix, is part of the loss and does not
+        count.
         """
-        ways: list[list[str]] = []
+        paths: list[list[str]] = []
         pending: list[tuple[Node, tuple[str, ...]]] = [(end, ()) for end in ends]
-        seen = set()
+        visited = set()
         while pending:
-            node, matrices = state = pending.pop()
-            if state in seen:
+            node, matrices = pending.pop()
+            if (node, matrices) in visited:
                 continue
-            seen.add(state)
+            visited.add((node, matrices))
             if is_start(node):
-                ways.append(list(matrices))
-            elif node is not None and node not in self._of_backbone:
-                matrices = () if _is_one_of(node, _TO_PROBABILITIES) else self._matrices_of(node) or matrices
+                paths.append(list(matrices))
+            elif node is not None and node not in self._backbone_outputs:
+                matrices = () if _is_one_of(node, _PROBABILITY_NODES) else (self._extra_matrices_at(node) or matrices)
                 pending += [(earlier, matrices) for earlier, _ in node.next_functions]
-        return ways
+        return paths
 
-    def _matrices_of(self, node: Node) -> tuple[str, ...]:
-        """Those of the method, outside the backbone and the head, that this node multiplies by."""
-        if not _is_one_of(node, _PRODUCTS):
+    def _extra_matrices_at(self, node: Node) -> tuple[str, ...]:
+        """Name the method's matrices, outside the backbone and the head, that this node multiplies by."""
+        if not _is_one_of(node, _MATMUL_NODES):
             return ()
         leaves = []
-        for factor, _ in node.next_functions:
-            while factor is not None and len(factor.next_functions) == 1 and not _is_one_of(factor, _PRODUCTS):
-                factor = factor.next_functions[0][0]  # through a transposition, say
-            leaves.append(getattr(factor, "variable", None))
-        names = [name for name, each in self._learned.items() if each.ndim > 1 and any(each is leaf for leaf in leaves)]
-        for attribute in _FACTORS if self._fixed else ():
-            with suppress(AttributeError, RuntimeError):  # the node has no such factor, or has freed it
-                storage = getattr(node, attribute).untyped_storage()
-                names += [name for name, each in self._fixed.items() if each.untyped_storage() is storage]
+        for operand, _ in node.next_functions:
+            while operand is not None and len(operand.next_functions) == 1 and not _is_one_of(operand, _MATMUL_NODES):
+                operand = operand.next_functions[0][0]  # Look through unary operations, such as a transposition.
+            leaves.append(getattr(operand, "variable", None))
+        names = [
+            name
+            for name, parameter in self._extra_parameters.items()
+            if parameter.ndim > 1 and any(parameter is leaf for leaf in leaves)
+        ]
+        if fixed := self._extra_fixed_matrices:  # These have no node, so they are recognised by their storage.
+            for attribute in _SAVED_OPERANDS:
+                with suppress(AttributeError, RuntimeError):  # The node has no such operand, or has freed it.
+                    storage = getattr(node, attribute).untyped_storage()
+                    names += [name for name, matrix in fixed.items() if matrix.untyped_storage() is storage]
         return tuple(names)
 
 
-def adapter_refusal(place: str, tensors: list[str]) -> SemAlignError:
+def adapter_error(function_name: str, tensor_names: list[str]) -> SemAlignError:
+    """Return the error for a method whose function of this name puts these tensors between backbone and head."""
+    in_new_folder = ", in a new --output-dir" if function_name == "step" else ""
     return SemAlignError(
-        f"In `{place}`, the head is trained on features that pass through {join_names(tensors, 2)}, "
+        f"In `{function_name}`, the head is trained on features that pass through {join_names(tensor_names, 2)}, "
         "but a checkpoint holds only the backbone and the head.\n"
-        "Train the head on the backbone's own features" + (", in a new --output-dir." if place == "step" else ".")
+        f"Train the head on the backbone's own features{in_new_folder}."
     )
 
 
-def trainable(method: Method, outside: Sequence[nn.Module]) -> dict[str, nn.Parameter]:
-    inside = {parameter for module in outside for parameter in module.parameters()}
-    return {name: each for name, each in method.named_parameters() if each.requires_grad and each not in inside}
+def trainable_parameters(method: Method, outside: Sequence[nn.Module]) -> dict[str, nn.Parameter]:
+    """Return the method's trainable parameters by name, except those of the modules in `outside`."""
+    excluded = {parameter for module in outside for parameter in module.parameters()}
+    return {name: each for name, each in method.named_parameters() if each.requires_grad and each not in excluded}
 
 
 def upstream_parameters(
     ends: Iterable[Node], among: dict[str, nn.Parameter], stop_at: Collection[Node] = ()
 ) -> list[str]:
-    """The names of the parameters that these nodes' values were computed from."""
+    """Name the parameters in `among` that the values of `ends` were computed from, not looking past `stop_at`."""
     leaves = {getattr(node, "variable", None) for node in _upstream_nodes(ends, stop_at)}
     return [name for name, parameter in among.items() if parameter in leaves]
 
 
 @contextmanager
-def observing(owner: object, names: Sequence[str], report: Callable[[Any, Any], object]) -> Iterator[None]:
-    """Report the first argument and the result of each call of these methods of the owner.
+def observing(owner: object, names: Sequence[str], callback: Callable[[Any, Any], object]) -> Iterator[None]:
+    """Call `callback(first_argument, result)` after each call of the owner's methods of these names.
 
-    The class is patched. A hook would change how the backbone runs, and a copy of the owner would keep it.
+    This patches the owner's class. A forward hook would change how the backbone runs, and a copy of the owner would
+    keep it.
     """
 
     def observed(original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(self: object, *arguments: Any, **options: Any) -> Any:
-            result = original(self, *arguments, **options)
-            if self is owner and arguments:
-                report(arguments[0], result)
+        def call(self: object, *args: Any, **kwargs: Any) -> Any:
+            result = original(self, *args, **kwargs)
+            if self is owner and args:
+                callback(args[0], result)
             return result
 
         return call
@@ -198,30 +228,39 @@ def observing(owner: object, names: Sequence[str], report: Callable[[Any, Any], 
         yield
 
 
+def _none_is_direct(paths: list[list[str]]) -> bool:
+    """Return whether there are paths, and every one of them passes through some extra tensor."""
+    return bool(paths) and all(paths)
+
+
 def _fixed_matrices(method: Method) -> dict[str, Tensor]:
-    """The buffers, frozen parameters and plain tensors that the method keeps outside the backbone and the head."""
+    """Return the buffers, frozen parameters and plain tensors that the method keeps outside backbone and head."""
     stored = {*method.backbone.modules(), *method.head.modules()}
-    return {
-        f"{prefix}.{name}".lstrip("."): each
-        for prefix, module in method.named_modules()
-        if module not in stored
-        for name, each in (*module.named_buffers("", False), *module.named_parameters("", False), *vars(module).items())
-        if isinstance(each, Tensor) and each.ndim > 1 and each.layout == torch.strided and not each.requires_grad
-    }
+    matrices = {}
+    for prefix, module in method.named_modules():
+        if module in stored:
+            continue
+        members = (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False), *vars(module).items())
+        for name, each in members:
+            if isinstance(each, Tensor) and each.ndim > 1 and each.layout == torch.strided and not each.requires_grad:
+                matrices[f"{prefix}.{name}".lstrip(".")] = each
+    return matrices
 
 
 def _upstream_nodes(ends: Iterable[Node], stop_at: Collection[Node]) -> Iterator[Node]:
-    pending, seen = list(ends), {None, *stop_at}
+    pending = list(ends)
+    visited = {None, *stop_at}
     while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
+        if (node := pending.pop()) not in visited:
+            visited.add(node)
             yield node
             pending += [earlier for earlier, _ in node.next_functions]
 
 
-def _is_one_of(node: Node, kinds: tuple[str, ...]) -> bool:
-    return type(node).__name__.startswith(kinds)
+def _is_one_of(node: Node, prefixes: tuple[str, ...]) -> bool:
+    return type(node).__name__.startswith(prefixes)
 
 
-def _is_trained_on(features: object, logits: object) -> bool:
+def _is_training_call(features: object, logits: object) -> bool:
+    """Return whether a call took features and recorded a graph, unlike one that only makes pseudo-labels."""
     return isinstance(features, Tensor) and getattr(logits, "grad_fn", None) is not None
