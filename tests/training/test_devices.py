@@ -20,7 +20,7 @@ from semalign.data.registry import read_dataset
 from semalign.methods import Method, Step
 from semalign.setup.build import build_backbone
 from semalign.setup.resolve import run_config
-from semalign.utils.devices import CPU, available_gpus, check_precision, choose_device
+from semalign.utils.devices import CPU, check_precision, choose_device
 
 META = torch.device("meta")
 GPU = {"USE_CUDA": True}
@@ -212,8 +212,8 @@ torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cuda")
 @pytest.fixture
 def broken_gpu(tmp_path, monkeypatch):
     """torch offers one, here and in the processes that we start, and the first use of it fails."""
-    monkeypatch.setattr("semalign.utils.devices.available_gpus", lambda: [torch.device("cuda", 0)])
-    monkeypatch.setattr("semalign.sweeps.local.available_gpus", available_gpus)
+    for module in ("semalign.utils.devices", "semalign.sweeps.local"):
+        monkeypatch.setattr(f"{module}.available_gpus", lambda: [torch.device("cuda", 0)])
     (tmp_path / "sitecustomize.py").write_text(OFFERS_A_GPU)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
