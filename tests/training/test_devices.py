@@ -20,7 +20,7 @@ from semalign.data.registry import read_dataset
 from semalign.methods import Method, Step
 from semalign.setup.build import build_backbone
 from semalign.setup.resolve import run_config
-from semalign.utils.devices import CPU, available_gpus, check_precision, choose_device
+from semalign.utils.devices import CPU, check_precision, choose_device
 
 META = torch.device("meta")
 GPU = {"USE_CUDA": True}
@@ -154,7 +154,7 @@ def test_pixels_go_to_the_gpu_in_chunks_and_come_back_the_same(images, monkeypat
     items = dataset.train[::-5]
     from_disk = store.load(items)
     monkeypatch.setattr("semalign.data.loading.store._CHUNK", 2)
-    tracemalloc.start()  # it sees NumPy's memory, which is the host's, and not torch's
+    tracemalloc.start()  # it sees NumPy's memory, which is on the CPU, and not torch's
     store._resident = store._moved(store._shards)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -194,7 +194,7 @@ def test_a_gpu_that_torch_does_not_see_is_named_before_any_training(images, tmp_
 
 
 @without_gpu
-def test_nothing_is_said_to_one_who_chose_the_cpu(unseen_gpu, monkeypatch, said):
+def test_there_is_no_gpu_warning_if_the_cpu_was_chosen(unseen_gpu, monkeypatch, said):
     assert choose_device(use_gpu=False) == CPU
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert choose_device(use_gpu=True) == CPU
@@ -212,8 +212,8 @@ torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cuda")
 @pytest.fixture
 def broken_gpu(tmp_path, monkeypatch):
     """torch offers one, here and in the processes that we start, and the first use of it fails."""
-    monkeypatch.setattr("semalign.utils.devices.available_gpus", lambda: [torch.device("cuda", 0)])
-    monkeypatch.setattr("semalign.sweeps.local.available_gpus", available_gpus)
+    for module in ("semalign.utils.devices", "semalign.sweeps.local"):
+        monkeypatch.setattr(f"{module}.available_gpus", lambda: [torch.device("cuda", 0)])
     (tmp_path / "sitecustomize.py").write_text(OFFERS_A_GPU)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
