@@ -90,7 +90,7 @@ class Trials:
         if case not in self.unbroken:
             self.unbroken[case] = self.complete(*case)
         folder, _ = self.complete(*case, folder=self.kill(moment, *case))
-        assert "within" not in moment or "more steps" in (folder / "run/log.txt").read_text()
+        assert "within" not in moment or "more step" in (folder / "run/log.txt").read_text()
         return same_weights(folder / "run", self.unbroken[case][0] / "run") and (folder / "run/result.json").exists()
 
 

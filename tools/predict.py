@@ -25,13 +25,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     if missing := [path for path in inputs if not os.path.lexists(path)]:
         raise SemAlignError(f"There is no file or folder {join_names(missing)}. Check the path.")
     # torch is slow to import, and --help should not wait for it.
-    from semalign.inference.predictor import images_at, load
+    from semalign.inference.predictor import list_images, load
 
     # Each folder is checked for domain shift on its own. Files that are named one after another count as one set.
     image_sets = []
     for is_folder, group in itertools.groupby(inputs, Path.is_dir):
         if is_folder:
-            image_sets += [(f"The images in {join_names([folder])}", images_at(folder)) for folder in group]
+            image_sets += [(f"The images in {join_names([folder])}", list_images(folder)) for folder in group]
         else:
             image_sets.append(("The named images", list(group)))
     model = load(args.run)

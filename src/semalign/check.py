@@ -46,7 +46,7 @@ def check_training(
     check_settings(cfg)
     dataset, method = read(cfg), find_method(cfg.TRAINER.NAME)
     if run := Run.first_of(cfg.OUTPUT_DIR, cfg.RESUME, given=[cfg.values]):
-        dataset = resuming.find_images(run, dataset, DataRequest.from_config(cfg))
+        dataset = resuming.restore_dataset(run, dataset, DataRequest.from_config(cfg))
     _print_counts(dataset)
     if not run:
         choose_sampler(cfg, dataset, method.__name__, needs_domains=method.needs_domains)

@@ -60,7 +60,7 @@ def pixels(dataset, use_cache=True):
 def features(dataset, use_cache=True):
     extractor = build_feature_extractor(config(dataset.image_dir, {"DATASET.CACHE": use_cache}, base=OWN), (0, 2047))
     extractor.batch_size = 1  # so that a row does not depend on which other rows were cached
-    return extractor.of(dataset, dataset.train).numpy().tobytes(), extractor.problems.unreadable
+    return extractor.extract(dataset, dataset.train).numpy().tobytes(), extractor.problems.unreadable
 
 
 def ranges(dataset, use_cache=True):

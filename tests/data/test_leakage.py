@@ -58,7 +58,7 @@ def test_duplicates_of_the_target_among_the_sources_are_left_out_and_listed(root
         assert (result["copies"]["of_target"], result["scored_on"]["images"]) == (6, 20)
     assert all("leak" not in (tmp_path / name / "split.json").read_text() for name in ("fit", "run"))
     run("check", "--root", root, "--target-domains", "d")
-    assert "left out: duplicate of d/cat/0.png" in (printed := said()) and "No faults" not in printed
+    assert "left out: duplicate of d/cat/0.png" in (printed := said()) and "No problems found" not in printed
 
 
 def test_exact_treats_only_equal_bytes_as_duplicates(root):
@@ -124,7 +124,7 @@ def test_a_cluster_lies_in_one_fold_and_no_head_is_validated_on_a_cluster_it_was
         clusters[labels >= 0].unique()
     )
     for left_out in [*(folds == fold for fold in range(5)), domains == 0]:
-        assert not torch.isin(clusters[sources.apart_from(left_out)], clusters[left_out & (labels >= 0)]).any()
+        assert not torch.isin(clusters[sources.training_mask(left_out)], clusters[left_out & (labels >= 0)]).any()
 
 
 def patients(root, folder_of, count=24):
@@ -174,7 +174,10 @@ def test_a_table_of_a_few_patients_is_checked_against_the_runs_groups(tmp_path, 
 
 @pytest.mark.parametrize(
     ("column", "cells", "cause"),
-    [("split", ["train", "test"], "reserves it for scoring"), ("patient", ["1", "1"], "puts it in a group")],
+    [
+        ("split", ["train", "test"], "marks it as a validation or test image"),
+        ("patient", ["1", "1"], "puts it in a group"),
+    ],
 )
 def test_more_labels_whose_split_or_groups_would_be_lost_are_refused(root, tmp_path, column, cells, cause):
     rows = [("a/cat/0.png", "cat", cells[0]), ("a/cat/1.png", "dog", cells[1]), ("a/cat/2.png", "cat", "")]

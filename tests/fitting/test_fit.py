@@ -95,7 +95,7 @@ def test_a_fit_serves_predict_export_visualize_and_report(fitted, tmp_path, said
         run("export", folder, "--output", tmp_path / f"model.{ending}")
     images = [root / "d/cat/0.png", grey]
     assert semalign.load(tmp_path / "model.safetensors").predict(images) == model.predict(images)
-    pixels = np.stack([model.classifier.preprocessing.pixels_of(path)[0] for path in images]).transpose(0, 3, 1, 2)
+    pixels = np.stack([model.classifier.preprocessing.load_pixels(path)[0] for path in images]).transpose(0, 3, 1, 2)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     probabilities, unsure = session.run(["probabilities", "unsure"], {"images": pixels.astype("float32") / 255})
     assert probabilities.max(1) == pytest.approx([each.probability for each in model.predict(images)], abs=1e-4)

@@ -391,11 +391,11 @@ OWNERS = {
     "the finder of copies": mock.patch.object(identities, "find_duplicates", lambda *_, **__: {}),
     "the groups": mock.patch.object(identities, "_clusters", lambda images, _: images),
     "what a model has seen": mock.patch.object(leakage, "mark_seen_images", lambda dataset, *_: dataset),
-    "the labels that a run keeps": mock.patch("semalign.data.folder.relabeling.Relabeling._take_kept"),
+    "the labels that a run keeps": mock.patch("semalign.data.folder.relabeling.Relabeling._apply_stored"),
     "the stored settings": mock.patch("semalign.fitting.config._stored", lambda _: {}),
     "the refusal of another experiment": mock.patch("semalign.fitting.fit.refuse_another_experiment"),
     "the whole replacement": mock.patch.object(Run, "replacing", contextmanager(replacing_in_place)),
-    "the setting aside": mock.patch.object(Run, "set_aside"),
+    "the setting aside": mock.patch.object(Run, "move_to_outdated"),
 }
 
 

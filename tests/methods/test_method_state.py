@@ -136,7 +136,7 @@ def test_indices_name_the_images_of_a_batch(images, tmp_path, changes):
     cfg = config(images, changes)
     training = Trainer(cfg, read(images, {"DATASET.NUM_LABELED": 18} | changes), "builtin")
     items, batches = training.dataset.train, training.loop.batches
-    for batch in [batch for batch, _ in batches.of_epoch(1, range(3, 6))] + list(batches.labeled_pass(1, 3)):
+    for batch in [batch for batch, _ in batches.for_epoch(1, range(3, 6))] + list(batches.labeled_pass(1, 3)):
         named = [items[index] for index in batch.indices.flatten()]
         assert torch.equal(training.pixels.train.load(named), batch.plain.flatten(0, 1))
         assert batch.labeled(batch.indices).max() < len(training.dataset.split.labeled)

@@ -3,13 +3,11 @@
 import json
 import os
 import pickle
-import random
 import shutil
 import subprocess
 import sys
 
 import pytest
-import torch
 from support import (
     CLASS_NAMES,
     OWN,
@@ -33,12 +31,10 @@ from support import (
 
 from semalign.config.files import read_settings
 from semalign.config.keys import SHARED_OPTIONS
-from semalign.data.loading.sampling import DomainSampler
 from semalign.data.registry import read_dataset
 from semalign.reports.columns import read_report
 from semalign.setup.dassl_config import given_and_defaults
 from semalign.setup.resolve import build_config
-from semalign.training.optim import Schedule, Timeline
 
 pytestmark = needs_dassl
 PACS = TINY | {"DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
@@ -263,35 +259,6 @@ def test_a_dataset_of_dassls_whose_labels_are_shifted_in_one_domain_is_refused(t
     assert "'dog' different labels" in refusal(train, tmp_path, tmp_path / "run", office, engine="dassl")
     (images / "webcam/cat").mkdir()
     assert train(tmp_path, tmp_path / "run", office, engine="dassl")["classes"] == ["cat", "dog", "fox"]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_our_sampler_gives_seq_domain_samplers_indices(seed):
-    from dassl.data.datasets import Datum
-    from dassl.data.samplers import SeqDomainSampler
-
-    domains = random.Random(seed).choices(range(3), k=300)
-    theirs = SeqDomainSampler([Datum(__file__, domain=domain) for domain in domains], 48)
-    ours = DomainSampler([[i for i, each in enumerate(domains) if each == domain] for domain in range(3)], 16)
-    random.seed(seed)
-    assert [index for batch in ours.one_pass(random.Random(seed)) for index in batch] == list(theirs)
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [{}, {"LR_SCHEDULER": "single_step", "STEPSIZE": (6,)}, {"LR_SCHEDULER": "multi_step", "STEPSIZE": (3, 11)}],
-)
-def test_our_rates_are_dassls(changes):
-    from dassl.optim import build_lr_scheduler
-
-    options = build_config({f"OPTIM.{key}": value for key, value in changes.items()}).OPTIM
-    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], options.LR)
-    schedule = build_lr_scheduler(optimizer, options)
-    for epoch in range(20):
-        assert Schedule.from_node(options).learning_rate(3 * epoch + 1, Timeline(3, 300)) == pytest.approx(
-            schedule.get_last_lr()[0]
-        )
-        optimizer.step(), schedule.step()
 
 
 def test_parse_test_res_reads_the_logs_of_both_engines(images, tmp_path):

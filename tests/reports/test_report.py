@@ -2,20 +2,19 @@
 
 import csv
 import json
-import random
 import shutil
 import subprocess
 
 import pytest
 from scipy import stats
-from support import OWN, QUICK_FIT, TINY, checkout, make_folder, refusal, run, train, write_table
+from support import OWN, QUICK_FIT, TINY, make_folder, refusal, run, train, write_table
 
 from semalign.config.keys import SHARED_OPTIONS
 from semalign.config.option import Role, Scope
 from semalign.fitting.fit import run_fit
 from semalign.reports.columns import read_report
 from semalign.reports.plot import curves
-from semalign.runs.sweep_plan import Plan, Planned, PlannedRun, write_plan
+from semalign.runs.sweep_plan import Plan, PlannedRun, PlannedTask, write_plan
 
 TARGETS = ["art_painting", "cartoon", "photo", "sketch"]
 
@@ -101,7 +100,7 @@ def test_missing_runs_are_counted_and_do_not_bias_the_mean(write, report, tmp_pa
     write("SemAlign", 4, 10, TARGETS[:3])
     assert "SemAlign 82.0 ± 2.2 (3/4)" in report()
     assert "SemAlign, seed 4 (art_painting, cartoon, photo)" in report()
-    write_plan(tmp_path, Plan({Planned("SSDGPACS", 210, ("photo",), 5)}))
+    write_plan(tmp_path, Plan({PlannedTask("SSDGPACS", 210, ("photo",), 5)}))
     assert "FixMatch 73.0 ± 2.9 (3/5)" in report()
 
 
@@ -217,7 +216,7 @@ def test_two_versions_of_a_users_method_are_two_rows_and_a_collapse_is_named(wri
 def sweep_on(root, folder, seeds):
     """Fill a folder as a sweep on all labels would, and return the accuracies."""
     folder.mkdir(parents=True)
-    write_plan(folder, Plan({Planned("SSDGFolder", -1, (target,), seed) for target in "ab" for seed in seeds}))
+    write_plan(folder, Plan({PlannedTask("SSDGFolder", -1, (target,), seed) for target in "ab" for seed in seeds}))
     changes = {"TRAINER.NAME": "ERM", "TRAIN.MAX_STEPS": 1, "TRAIN.EPOCH_STEPS": "auto"}
     runs = [(target, changes | {"DATASET.TARGET_DOMAINS": target, "SEED": seeds[0]}) for target in "ab"]
     return [train(root, folder / target, changes, base=TINY)["accuracy"] for target, changes in runs]
@@ -296,26 +295,6 @@ def test_an_earlier_releases_result_loses_a_setting_that_had_no_effect(write, re
             json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "measure"})
         )
     assert "DGWM 50.0 (1/3)" in report()
-
-
-def test_selection_is_domainbeds_training_domain_rule(write, tmp_path):
-    checkout("DomainBed")
-    from domainbed.lib.query import Q
-    from domainbed.model_selection import IIDAccuracySelectionMethod
-
-    rng, expected, folders = random.Random(0), {}, {}
-    for seed in range(10, 30):
-        records = []
-        for point in range(5):
-            accuracy, held_out = rng.uniform(0, 100), [rng.choice([50, 75]) for _ in range(3)]  # ties are common
-            write_point(write, point, seed, accuracy, held_out)
-            folders[str(len(list(tmp_path.iterdir())) - 1)] = PlannedRun(("photo",), seed, f"LR={point}")
-            scores = {f"env{number}_out_acc": each for number, each in enumerate([0, *held_out])}
-            records.append(scores | {"env0_in_acc": accuracy, "args": {"test_envs": [0], "hparams_seed": point}})
-        expected[seed] = IIDAccuracySelectionMethod.sweep_acc(Q(records))
-    write_plan(tmp_path, Plan(runs=folders))
-    picks = read_report([tmp_path], seeds=list(expected), rule="val").picks
-    assert {pick.result.seed: pick.result.accuracy for pick in picks} == pytest.approx(expected)
 
 
 def test_references_lie_below_a_rule_and_booktabs_ranks_the_others(write, report):

@@ -14,7 +14,7 @@ from support import ENGINES, STUDY, TINY, copy, make_folder, refusal, run, same_
 import semalign
 from semalign.data import digests
 from semalign.data.digests import _read, file_digests
-from semalign.methods.base import DEFINED
+from semalign.methods.base import DEFINED_METHODS
 from semalign.utils import limits
 from semalign.utils.fingerprints import fingerprint
 
@@ -180,7 +180,7 @@ class FixMatch(Method):
 @pytest.fixture
 def _own_classes_forgotten():
     yield
-    DEFINED[:] = [method for method in DEFINED if method.__module__.startswith("semalign.")]
+    DEFINED_METHODS[:] = [method for method in DEFINED_METHODS if method.__module__.startswith("semalign.")]
 
 
 @pytest.mark.usefixtures("_own_classes_forgotten")

@@ -31,7 +31,7 @@ from semalign.models.heads import Head, StochasticHead
 from semalign.models.timm_networks import create_network
 from semalign.runs.run import Run
 from semalign.setup.resolve import run_config
-from semalign.sweeps.sweep import refuse_omissions
+from semalign.sweeps.sweep import refuse_deleted_settings
 
 RELEASE = "fa93166"
 UNSTORED = ["prototypes"]  # by the release's FBC-SA
@@ -201,8 +201,8 @@ def test_other_images_are_refused(here, written, said):
 def test_its_split_file_loads_in_a_new_run_without_the_duplicates(here):
     run("train", *command("copies", "new"))
     old, new = (json.loads((here / folder / "copies/split.json").read_text()) for folder in ("finished", "new"))
-    set_aside = ("b/cat/leak.png", "b/cat/1.png", "c/dog/twin.png")
-    assert new["train_x"] == [row for row in old["train_x"] if row[0] not in set_aside]
+    move_to_outdated = ("b/cat/leak.png", "b/cat/1.png", "c/dog/twin.png")
+    assert new["train_x"] == [row for row in old["train_x"] if row[0] not in move_to_outdated]
     assert result(here / "new/copies")["scored_copies"] == 0
 
 
@@ -227,7 +227,7 @@ def test_its_sweep_is_finished_and_its_results_stand(here, said):
 def test_a_sweep_refuses_to_omit_a_given_setting_but_not_a_former_default(here, name):
     def check(settings):
         settings = {"TRAINER.NAME": "SemAlign", "OUTPUT_DIR": f"finished/{name}"} | settings
-        refuse_omissions(Run(f"finished/{name}"), run_config(settings), settings)
+        refuse_deleted_settings(Run(f"finished/{name}"), run_config(settings), settings)
 
     check(RUNS[name])
     fewer = {key: value for key, value in RUNS[name].items() if key != "INPUT.CUTOUT_LEN"}

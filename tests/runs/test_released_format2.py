@@ -31,7 +31,7 @@ from support import (
 import semalign
 from semalign.runs.run import Run
 from semalign.setup.resolve import run_config
-from semalign.sweeps.sweep import refuse_omissions
+from semalign.sweeps.sweep import refuse_deleted_settings
 
 RELEASE = "3db18af"
 BASE = OWN | {"OPTIM.MAX_EPOCH": 2, "TRAIN.EPOCH_STEPS": 3, "DATASET.ROOT": "plain", "DATASET.TARGET_DOMAINS": "d"}
@@ -129,7 +129,7 @@ def result(folder):
 @pytest.mark.parametrize("name", [name for name in RUNS if name != "dassls"])
 def test_a_sweep_may_omit_the_defaults_of_the_release(name):
     settings = {"TRAINER.NAME": "SemAlign", "OUTPUT_DIR": f"finished/{name}"} | RUNS[name]
-    refuse_omissions(Run(f"finished/{name}"), run_config(settings), settings)
+    refuse_deleted_settings(Run(f"finished/{name}"), run_config(settings), settings)
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -261,7 +261,7 @@ def test_an_answer_goes_to_the_image_that_was_shown(root, tmp_path):
     save(scene(1, 97), dog.with_stem("3"))
     assert labels(answers.replace("1.png,dog", "3.png,dog")) == {"1.png": "cat", "3.png": "dog"}  # as it was typed
     save(scene(1, 96), dog), save(scene(1, 95), cat)
-    assert "may be meant for another picture" in refusal(labels, answers)
+    assert "may be meant for another image" in refusal(labels, answers)
 
 
 @pytest.mark.parametrize("command", ["suggest", "audit"])

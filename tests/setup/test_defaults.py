@@ -116,7 +116,7 @@ def test_a_rare_class_gets_balanced_sampling_and_logit_adjustment(tmp_path):
     training = Trainer(
         build_config(OWN, {"DATASET.ROOT": root, "OUTPUT_DIR": tmp_path / "other"}), read(root), "builtin"
     )
-    batch, unlabeled_labels = next(training.loop.batches.of_epoch(0, range(1)))
+    batch, unlabeled_labels = next(training.loop.batches.for_epoch(0, range(1)))
     assert torch.bincount(batch.labels[0]).tolist() == torch.bincount(unlabeled_labels[0]).tolist() == [6, 6]
 
 

@@ -139,7 +139,7 @@ def test_an_export_stores_the_interpolation(images, tiny_clip, tmp_path):
     semalign.fit(images, tmp_path, backbone=tiny_clip[0])
     run("export", tmp_path)
     with Image.open(images / "a/cat/0.png") as image:
-        pixels, _ = semalign.load(tmp_path / "model.safetensors").classifier.preprocessing.pixels_of(image)
+        pixels, _ = semalign.load(tmp_path / "model.safetensors").classifier.preprocessing.load_pixels(image)
         assert np.array_equal(pixels, image.resize((32, 32), Image.Resampling.BICUBIC))
 
 

@@ -239,7 +239,7 @@ class TrainingOnlyAdapter(Base):
 
 class TrainingOnlyAdapterOnFrozen(TrainingOnlyAdapter):
     def change(self, network):
-        self.backbone.train_only_last(0)
+        self.backbone.freeze_all_but_last(0)
 
 
 class LabelNoise(Supervised):

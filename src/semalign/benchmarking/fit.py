@@ -74,7 +74,7 @@ class Subset:
             random.Random(0).shuffle(items)
             self.items += items[:images_per_domain]
         self.text_embeddings = embed_class_names(cfg, dataset.class_names, [])
-        features = build_feature_extractor(cfg, ()).of(dataset, self.items)
+        features = build_feature_extractor(cfg, ()).extract(dataset, self.items)
         self.images = FeatureSet.from_items(dataset, self.items, [], features)
 
     def task(self, target: str, labels_per_class: int, seed: int) -> "Task":
@@ -152,7 +152,7 @@ def time_cold_fit(images: Sequence[Path], root: Path, backbone: str, scratch: Pa
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(root.absolute() / image)
     extractor = build_feature_extractor(fit_config({"MODEL.BACKBONE.NAME": backbone}), ())
-    pixels = np.stack([extractor.preprocessing.pixels_of(root / image)[0] for image in images])
+    pixels = np.stack([extractor.preprocessing.load_pixels(root / image)[0] for image in images])
     precision = feature_precision(extractor.device, "auto")
     started = time.monotonic()
     for start in range(0, len(pixels), extractor.batch_size):

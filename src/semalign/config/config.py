@@ -31,7 +31,7 @@ class Config:
     """The resolved settings of one command. Read a value as `cfg["OPTIM.LR"]` or, as in Dassl, `cfg.OPTIM.LR`.
 
     A config is resolved in two steps. Before the images are read, the keys that depend on them are `auto`.
-    `with_choices` then fills those in. To learn whether the user chose a value, call `is_given`: a user may well give
+    `resolve_auto` then fills those in. To learn whether the user chose a value, call `is_given`: a user may well give
     a value that equals the default.
 
     Attributes:
@@ -77,7 +77,7 @@ class Config:
         """Return whether changing this key alone could change the run's result."""
         return self.options[key].changes_result and is_in_effect(key, self.options[key], self.values)
 
-    def with_choices(self, choices: Mapping[str, Any]) -> "Config":
+    def resolve_auto(self, choices: Mapping[str, Any]) -> "Config":
         """Return a copy in which the keys that are `auto` take their values from `choices`.
 
         Other keys keep their values. The user did not choose the new values, so they count as defaults.

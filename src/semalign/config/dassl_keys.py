@@ -116,13 +116,13 @@ class KeyTranslator:
         Raises:
             SemAlignError: If a foreign key has a value that this package cannot honour.
         """
-        settings = {self.in_our_node(key): value for key, value in layer.items()}
+        settings = {self.in_trainer_node(key): value for key, value in layer.items()}
         for key, value in settings.items():
             if key in self.foreign_options:
                 self.foreign_options[key].parse(key, value)
         return {key: value for key, value in settings.items() if key not in self.foreign_options}
 
-    def in_our_node(self, key: str) -> str:
+    def in_trainer_node(self, key: str) -> str:
         """Move a key from an alias to the trainer's own node: TRAINER.FBASA.X becomes TRAINER.FBCSA.X."""
         for alias in self.baseline.nodes:
             if key.startswith(f"TRAINER.{alias}."):

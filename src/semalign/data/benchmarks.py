@@ -16,7 +16,7 @@ from semalign.data.splits import (
     labels_per_class,
     leave_domains_out,
     read_split,
-    split_name,
+    split_file_name,
     store_split,
     warn_about_missing_classes,
 )
@@ -83,7 +83,7 @@ class Benchmark(ABC):
         if num_labeled < 0:
             num_labeled = DEFAULT_LABELS_PER_CLASS * len(sources) * len(class_names)
         split_dir = Path(request.split_dir).expanduser().absolute() if request.split_dir else folder / self.split_folder
-        split_file = split_dir / split_name(self.domains, sources, targets, num_labeled, request.seed)
+        split_file = split_dir / split_file_name(self.domains, sources, targets, num_labeled, request.seed)
         if split_file.exists():
             split = read_split(split_file, pool, targets)
         else:

@@ -8,7 +8,7 @@ from tqdm import tqdm
 from semalign.data.dataset import NO_LABEL, Dataset, Item
 from semalign.data.images.bit_depth import ValueRange
 from semalign.data.images.decode import UnreadableImageError, open_image
-from semalign.data.leakage import kept_duplicates
+from semalign.data.leakage import exact_duplicates_in_training
 from semalign.data.loading.cache import DecodeProblems
 
 COUNTS_HEADER = ("Domain", "Class", "Labeled", "Unlabeled", "Held out", "Test")
@@ -49,8 +49,8 @@ def list_duplicates(dataset: Dataset) -> list[tuple[str, str]]:
         return "also in the target"
 
     rows = [(item.path, f"left out: {reason(item.path)}") for item in duplicates.of_target + duplicates.of_held_out]
-    rows += [(item.path, "unlabeled: a duplicate has another label") for item in duplicates.two_labels]
-    for item, trained in kept_duplicates(evaluated, dataset):
+    rows += [(item.path, "unlabeled: a duplicate has another label") for item in duplicates.conflicting_labels]
+    for item, trained in exact_duplicates_in_training(evaluated, dataset):
         rows.append((trained.path, f"kept by this protocol: duplicate of {item.path}"))
     return rows
 

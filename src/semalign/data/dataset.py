@@ -68,12 +68,12 @@ class Duplicates:
     Attributes:
         of_target: Source images that were removed because they overlap with the test images.
         of_held_out: Source images that were removed because they overlap with the validation images.
-        two_labels: Files that are treated as unlabeled because a duplicate has a different label.
+        conflicting_labels: Files that are treated as unlabeled because a duplicate has a different label.
     """
 
     of_target: list[Item] = field(default_factory=list)
     of_held_out: list[Item] = field(default_factory=list)
-    two_labels: list[Item] = field(default_factory=list)
+    conflicting_labels: list[Item] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

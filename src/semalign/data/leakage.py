@@ -98,7 +98,7 @@ def remove_leaks(dataset: Dataset) -> Dataset:
     unlabeled, leaked_unlabeled = split_by_overlap(unlabeled, test, identities)
     val, leaked_val = split_by_overlap(val, test, identities)
     duplicates = Duplicates(
-        of_target=leaked_labeled + leaked_unlabeled + leaked_val, two_labels=source_conflicts + test_conflicts
+        of_target=leaked_labeled + leaked_unlabeled + leaked_val, conflicting_labels=source_conflicts + test_conflicts
     )
     split = Split(labeled, unlabeled, dataset.split.origin)
     return replace(dataset, split=split, val=with_labels(val), test=with_labels(test), duplicates=duplicates)
@@ -190,7 +190,7 @@ def image_contents(items: Iterable[Item], dataset: Dataset) -> list[tuple[str, i
     return sorted((dataset.digests[item.path], item.label) for item in items)
 
 
-def kept_duplicates(items: Iterable[Item], dataset: Dataset) -> list[tuple[Item, Item]]:
+def exact_duplicates_in_training(items: Iterable[Item], dataset: Dataset) -> list[tuple[Item, Item]]:
     """Return (item, training image) for each of the items that has the same bytes as a training image.
 
     Only a benchmark, or DATASET.SEPARATE_COPIES False, leaves such pairs. In both cases `dataset.identities` links no
@@ -213,9 +213,9 @@ def log_duplicates(dataset: Dataset) -> None:
         logger.warning(describe(duplicates.of_target, "target"))
     if duplicates.of_held_out:
         logger.info(describe(duplicates.of_held_out, "held-out"))
-    if duplicates.two_labels:
+    if duplicates.conflicting_labels:
         paths_by_image = defaultdict(list)
-        for item in duplicates.two_labels:
+        for item in duplicates.conflicting_labels:
             paths_by_image[identities.image(item.path)].append(item.path)
         examples = join_names((" = ".join(paths[:3]) for paths in paths_by_image.values()), 5)
         logger.warning(

@@ -18,7 +18,7 @@ from semalign.data.splits import (
     draw_split,
     labels_per_class,
     read_split,
-    split_name,
+    split_file_name,
     store_split,
     warn_about_missing_classes,
 )
@@ -168,13 +168,15 @@ def _split_folder_dataset(dataset: Dataset, found: UnsplitDataset, request: Data
         per_class = labels_per_class(request.num_labeled, num_labeled_domains, len(dataset.class_names))
         # The split is stored only on request: a file left in the dataset would exclude the images that are added later.
         if request.split_dir:
-            name = split_name(found.domains, dataset.sources, dataset.targets, request.num_labeled, request.seed)
+            name = split_file_name(found.domains, dataset.sources, dataset.targets, request.num_labeled, request.seed)
             split_file = Path(request.split_dir).expanduser().absolute() / name
 
     if split_file and split_file.exists():
         given_val = set(found.dataset.val)
         pool = dataset.train + [item for item in dataset.duplicates.of_target if item not in given_val]
-        stored = read_split(split_file, pool, dataset.targets, {item.path for item in dataset.duplicates.two_labels})
+        stored = read_split(
+            split_file, pool, dataset.targets, {item.path for item in dataset.duplicates.conflicting_labels}
+        )
         return _apply_stored_split(dataset, stored, request.val_percent)
 
     val = dataset.val or choose_validation_images(

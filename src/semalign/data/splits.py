@@ -120,7 +120,7 @@ def warn_about_missing_classes(items: Iterable[Item], class_names: Sequence[str]
             logger.warning(f"Domain {domain} has no image of class {join_names(missing)}.")
 
 
-def split_name(
+def split_file_name(
     domains: Sequence[str], sources: Sequence[str], targets: Sequence[str], num_labeled: int, seed: int
 ) -> str:
     """Return the name of a split file, such as "photo_nlab210_seed1.json".

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from semalign.data.dataset import Dataset, Item
-from semalign.data.leakage import kept_duplicates, scorable
+from semalign.data.leakage import exact_duplicates_in_training, scorable
 from semalign.data.loading.store import DatasetImages
 from semalign.errors import SemAlignError, count_of, escape_for_terminal, join_names
 from semalign.evaluation.metrics import Scores, score_images
@@ -118,7 +118,7 @@ class Evaluation:
                 f"The accuracy leaves out {count_of(len(unscored), 'class', 'classes')} with no image to score: "
                 f"{join_names(unscored, 20)}."
             )
-        if duplicates := len(kept_duplicates(self.items, self._dataset)):
+        if duplicates := len(exact_duplicates_in_training(self.items, self._dataset)):
             log = logger.info if self._dataset.is_benchmark else logger.warning
             log(
                 f"The scored images include {count_of(duplicates, 'duplicate')} of training images, "

@@ -36,7 +36,7 @@ class Scores:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, classifier: Classifier, features: Tensor, items: Sequence[Item]) -> "Scores":
+    def from_features(cls, classifier: Classifier, features: Tensor, items: Sequence[Item]) -> "Scores":
         """Apply the classifier's head to `features`, (images, width), which were extracted from `items`."""
         logits = classifier.logits_of(features.to(classifier.weight.device))
         return cls(features.cpu(), logits.cpu(), torch.tensor([item.label for item in items]))
@@ -90,7 +90,7 @@ def score_images(classifier: Classifier, store: ImageStore, items: Sequence[Item
     classifier.eval()
     starts = tqdm(range(0, len(items), batch_size), desc="Evaluating", leave=False, disable=None)
     features = torch.cat([classifier.backbone(store.load(items[start : start + batch_size])) for start in starts])
-    return Scores.of(classifier, features, items)
+    return Scores.from_features(classifier, features, items)
 
 
 def log_scores(scores: Scores, class_names: Sequence[str], per_class: bool) -> None:

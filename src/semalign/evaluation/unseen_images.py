@@ -15,8 +15,8 @@ from semalign.config.keys import FOLDER
 from semalign.data import leakage
 from semalign.data.dataset import Dataset, Duplicates, ExtraLabels, SeenImages, Split, with_labels
 from semalign.data.folder.contents import FolderContents, read_contents
-from semalign.data.folder.label_names import ImageEntry, clean_name, split_mentioned
-from semalign.data.folder.reader import as_items, identities_of
+from semalign.data.folder.label_names import ImageEntry, clean_name, first_split_mentioned
+from semalign.data.folder.reader import as_items, find_folder_identities
 from semalign.data.folder.relabeling import Relabeling
 from semalign.data.images.listing import warn_about_non_images
 from semalign.data.leakage import mark_seen_images
@@ -25,7 +25,7 @@ from semalign.data.request import DataRequest
 from semalign.errors import SemAlignError, count_of, join_names, unknown_name
 from semalign.inference.checkpoint import is_latest_model, load_classifier_file
 from semalign.runs.migration import FORMAT_1_SUFFIXES
-from semalign.runs.resuming import find_images
+from semalign.runs.resuming import restore_dataset
 from semalign.runs.run import Run
 from semalign.runs.seen_images import seen_by
 from semalign.utils.log import log_level, logger
@@ -61,7 +61,7 @@ def dataset_for_run(run: Run, cfg: Config, class_names: list[str], read: Reader)
     )
     if is_same_task:
         with suppress(SemAlignError), log_level(logging.ERROR):
-            return find_images(run, read(cfg), request)
+            return restore_dataset(run, read(cfg), request)
 
     if request.name == FOLDER:
         dataset = _folder_for_run(run, cfg, class_names)
@@ -191,7 +191,7 @@ def _scoring_dataset(
         stored_labels: The labels that the run got from DATASET.MORE_LABELS under another root.
     """
     request = DataRequest.from_config(cfg)
-    identities = identities_of(contents, request)
+    identities = find_folder_identities(contents, request)
     relabeled = Relabeling(contents, identities, request, class_names, stored_labels).entries
     entries, name = _select_entries(replace(contents, entries=relabeled), run_targets, cfg)
     _refuse_unknown_classes(entries, class_names, contents.root)
@@ -210,7 +210,7 @@ def _scoring_dataset(
         test=[] if is_val else labeled,
         digests=contents.digests,
         identities=identities,
-        duplicates=Duplicates(two_labels=conflicting),
+        duplicates=Duplicates(conflicting_labels=conflicting),
         scored_name=name,
     )
     leakage.log_duplicates(dataset)
@@ -228,7 +228,7 @@ def _select_entries(contents: FolderContents, run_targets: list[str], cfg: Confi
     sources = [clean_name(name) for name in _given_domains(cfg, _SOURCES)]
     targets = [clean_name(name) for name in _given_domains(cfg, _TARGETS)]
     if has_test_split:  # Naming the test split as a target asks for what is done anyway.
-        targets = [name for name in targets if name in domains or split_mentioned(name) != "test"]
+        targets = [name for name in targets if name in domains or first_split_mentioned(name) != "test"]
     for name in targets or sources:
         if name not in domains:
             raise unknown_name("domain", name, domains)

@@ -57,7 +57,7 @@ class CrossValidator:
         """Fit a head without each fold in turn, and return its logits for `images`, of shape (images, classes)."""
         logits = torch.zeros(len(self.images), self.images.num_classes)
         for fold in self._image_folds.unique():
-            head = fit_head(self._sources[self._sources.apart_from(self._source_folds == fold)])
+            head = fit_head(self._sources[self._sources.training_mask(self._source_folds == fold)])
             in_fold = self._image_folds == fold
             logits[in_fold] = head(self.images.features[in_fold])
         return logits
@@ -117,6 +117,6 @@ def _can_validate(sources: FeatureSet, folds: Tensor) -> Tensor:
     can_validate = torch.zeros(len(sources), dtype=torch.bool)
     for fold in folds[sources.is_labeled].unique():
         in_fold = folds == fold
-        training_labels = sources.labels[sources.apart_from(in_fold)]
+        training_labels = sources.labels[sources.training_mask(in_fold)]
         can_validate |= in_fold & torch.isin(sources.labels, training_labels)
     return can_validate & sources.is_labeled

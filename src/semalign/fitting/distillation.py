@@ -76,7 +76,7 @@ class Student:
         data_settings = {key: teacher[key] for key in _DATA_OPTIONS}
         return run_config(data_settings, self._settings, defaults=_STUDENT_DEFAULTS)
 
-    def hand_over(self, dataset: Dataset, logits: Tensor, teacher: Result) -> None:
+    def write_probabilities(self, dataset: Dataset, logits: Tensor, teacher: Result) -> None:
         """Write the teacher's probabilities for the student to train on. A started student keeps those that it has.
 
         Args:

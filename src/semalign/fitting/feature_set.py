@@ -110,7 +110,7 @@ class FeatureSet:
         _, cluster_ranks = first_positions.unique(return_inverse=True)
         return torch.where(self.is_labeled, cluster_ranks[order.argsort()] % count, -1)
 
-    def apart_from(self, left_out: Tensor) -> Tensor:
+    def training_mask(self, left_out: Tensor) -> Tensor:
         """Return a mask of the images that a head may be fitted on, if it is validated on the mask `left_out`.
 
         To prevent data leakage, it also excludes every image in the cluster of a labeled left-out image.

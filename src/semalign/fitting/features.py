@@ -81,7 +81,7 @@ class FeatureExtractor:
             weights_hash.update(tensor.cpu().contiguous().numpy())
         self._model_key = [weights_hash.hexdigest(), asdict(backbone.spec), astuple(preprocessing)]
 
-    def of(self, dataset: Dataset, items: Sequence[Item], precision: str = "fp32") -> Tensor:
+    def extract(self, dataset: Dataset, items: Sequence[Item], precision: str = "fp32") -> Tensor:
         """Return the features of some images of a dataset, computing only those that are not cached.
 
         Returns:

@@ -88,7 +88,7 @@ def run_fit(
         log.flush_to(run.log)
         if student:
             logits = fitted.classifier.logits_of(fitted.sources.features.to(fitted.device))
-            student.hand_over(fitted.dataset, logits, result)
+            student.write_probabilities(fitted.dataset, logits, result)
             stored_labels = {"DATASET.MORE_LABELS": run.settings["DATASET.MORE_LABELS"]}
             train_builtin(student.config(cfg.with_values(stored_labels)))
     return fitted
@@ -130,13 +130,13 @@ class Fit:
         # This comes first because it can refuse, and feature extraction takes minutes.
         self._text_embeddings = self._check_and_embed_classes(dataset)
         value_range = training_value_range(dataset, use_cache=bool(cfg.DATASET.CACHE))
-        self.cfg = cfg = cfg.with_choices({"INPUT.VALUE_RANGE": value_range})
+        self.cfg = cfg = cfg.resolve_auto({"INPUT.VALUE_RANGE": value_range})
         self._extractor = extractor = build_feature_extractor(cfg, cfg.INPUT.VALUE_RANGE)
 
         scorable_images = scorable(dataset)
         eval_items = scorable_images.val + scorable_images.test
-        features = extractor.of(dataset, dataset.train, self.precision)
-        self._eval_features = dict(zip(eval_items, extractor.of(dataset, eval_items), strict=True))
+        features = extractor.extract(dataset, dataset.train, self.precision)
+        self._eval_features = dict(zip(eval_items, extractor.extract(dataset, eval_items), strict=True))
         self.dataset = drop_unreadable(dataset, extractor.problems, skip_unreadable=cfg.DATASET.SKIP_UNREADABLE)
         if self.dataset.skipped:
             features = features[[item.path not in extractor.problems.unreadable for item in dataset.train]]
@@ -162,7 +162,7 @@ class Fit:
         weights = initial_weights(cfg)
 
         def score(items: Sequence[Item]) -> Scores:
-            return Scores.of(classifier, self._features_of(items), items)
+            return Scores.from_features(classifier, self._features_of(items), items)
 
         evaluation = Evaluation(dataset, score, cfg.TEST.SPLIT)
         metrics = evaluation.metrics()
@@ -260,7 +260,7 @@ class Fit:
 
     def _features_of(self, items: Sequence[Item]) -> Tensor:
         if not items or items[0] not in self._eval_features:
-            return self._extractor.of(self.dataset, items, self.precision)
+            return self._extractor.extract(self.dataset, items, self.precision)
         return torch.stack([self._eval_features[item] for item in items])
 
 

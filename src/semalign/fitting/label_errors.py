@@ -37,7 +37,7 @@ def find_label_errors(sources: FeatureSet) -> list[LabelError]:
     folds = labeled.folds(_NUM_FOLDS)
     for fold in folds.unique():
         in_fold = folds == fold
-        train = labeled.apart_from(in_fold)
+        train = labeled.training_mask(in_fold)
         is_known = one_hot[train].any(0)
         if is_known.sum() > 1:
             head = lda_head(features[train], one_hot[train]).standardized(features, is_known)

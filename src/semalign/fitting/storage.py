@@ -79,9 +79,9 @@ class StoredFit:
         # Each split has the precision that it had in the fit, so that its features are already cached.
         features = torch.cat(
             [
-                extractor.of(dataset, dataset.split.labeled, precision),
-                extractor.of(dataset, dataset.val, "fp32"),
-                extractor.of(dataset, unlabeled, precision),
+                extractor.extract(dataset, dataset.split.labeled, precision),
+                extractor.extract(dataset, dataset.val, "fp32"),
+                extractor.extract(dataset, unlabeled, precision),
             ]
         )
         self.sources = FeatureSet.from_items(dataset, labeled, unlabeled, features)
@@ -99,7 +99,7 @@ def store_fit(run: Run, cfg: Config, dataset: Dataset, classifier: Classifier, r
         write_checkpoint([staging / CHECKPOINT], classifier, _EMPTY_TRAINING_STATE)
         write_json(staging / RESULT, result.as_json())
         if outdated:
-            run.set_aside(outdated)
+            run.move_to_outdated(outdated)
 
 
 def refuse_another_experiment(run: Run, cfg: Config) -> None:

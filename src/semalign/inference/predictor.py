@@ -143,7 +143,7 @@ class Model:
         for source in sources:
             path = source if isinstance(source, Path) else None
             try:
-                pixels, range_problem = self.classifier.preprocessing.pixels_of(source)
+                pixels, range_problem = self.classifier.preprocessing.load_pixels(source)
             except UnreadableImageError as error:
                 if on_unreadable is None:
                     raise
@@ -187,7 +187,7 @@ def load(run: str | Path, *, epoch: int | None = None, use_cuda: bool = True) ->
     return Model(classifier, stored.result_json)
 
 
-def images_at(path: Path) -> list[Path]:
+def list_images(path: Path) -> list[Path]:
     """Return the image files below a folder, or `[path]` if it is not a folder. A folder without images is refused."""
     if not path.is_dir():
         return [path]
@@ -205,7 +205,7 @@ def _flatten_inputs(images: Any, size: Size) -> Iterable[Path | Image.Image]:
     A list or tuple is checked in full before its first image is read. Any other iterable is consumed lazily.
     """
     if isinstance(images, str | os.PathLike):
-        return images_at(Path(images).expanduser())
+        return list_images(Path(images).expanduser())
     if isinstance(images, Image.Image):
         return [images]
     if isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.ndim < 4:

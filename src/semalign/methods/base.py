@@ -18,7 +18,7 @@ from semalign.methods.step import Batch, PseudoLabels, RunSize, Step, require_vi
 from semalign.models.backbone import Backbone
 from semalign.models.heads import Head, LinearHead, StochasticHead
 
-DEFINED: list[type["Method"]] = []  # every subclass of Method, in the order of definition
+DEFINED_METHODS: list[type["Method"]] = []  # every subclass of Method, in the order of definition
 
 
 def classifier_option(default: str) -> Option:
@@ -84,7 +84,7 @@ class Method(nn.Module):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        DEFINED.append(cls)
+        DEFINED_METHODS.append(cls)
 
     @classmethod
     def dassl_name(cls) -> str:

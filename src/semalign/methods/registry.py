@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from semalign.errors import SemAlignError, unknown_name
-from semalign.methods.base import DEFINED, Method
+from semalign.methods.base import DEFINED_METHODS, Method
 from semalign.utils.fingerprints import fingerprint
 
 _PACKAGE = "semalign.methods"
@@ -55,7 +55,7 @@ def all_methods() -> dict[str, type[Method]]:
     replaces a shipped one, so that both can run in one sweep.
     """
     methods = dict(shipped_methods())
-    for method in DEFINED:
+    for method in DEFINED_METHODS:
         would_hide_shipped = method.__module__ == TRAINER_FILE_MODULE and method.__name__ in shipped_methods()
         if not is_shipped(method) and not would_hide_shipped:
             methods[method.__name__] = method
@@ -70,7 +70,7 @@ def shipped_methods() -> dict[str, type[Method]]:
     """
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         importlib.import_module(f"{_PACKAGE}.{module.name}")
-    return {method.__name__: method for method in DEFINED if is_shipped(method)}
+    return {method.__name__: method for method in DEFINED_METHODS if is_shipped(method)}
 
 
 def is_shipped(method: type) -> bool:
@@ -84,7 +84,7 @@ def split_reference(trainer: str) -> tuple[str, str]:
     return (file, name) if file.endswith(".py") else ("", trainer)
 
 
-def reference_to(trainer: str) -> str:
+def canonical_trainer_name(trainer: str) -> str:
     """Return the canonical form of a trainer name, which finds the same class from any working directory."""
     file, name = split_reference(trainer)
     return f"{Path(file).expanduser().absolute()}:{name}" if file else find_method(trainer).__name__

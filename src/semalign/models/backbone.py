@@ -90,7 +90,7 @@ class Backbone(nn.Module):
             self.network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         return self
 
-    def train_only_last(self, blocks: int) -> None:
+    def freeze_all_but_last(self, blocks: int) -> None:
         """Freeze all but the last blocks. Frozen layers stay in eval mode, so their BatchNorm statistics are fixed too.
 
         Args:

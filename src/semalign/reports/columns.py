@@ -25,7 +25,7 @@ from semalign.reports.load import (
     target_name,
 )
 from semalign.reports.selection import Pick, select_models
-from semalign.runs.sweep_plan import PLAN_FILE, Planned, PlannedRun, read_plan
+from semalign.runs.sweep_plan import PLAN_FILE, PlannedRun, PlannedTask, read_plan
 from semalign.utils.files import json_digest
 
 Row = dict[tuple[str, int], ReportedRun]  # one method's runs, by target and seed
@@ -149,7 +149,7 @@ def read_report(
         SemAlignError: If there is no run to report, or if runs that would share a column cannot be compared.
     """
 
-    def is_wanted(run: ReportedRun | Planned | PlannedRun) -> bool:
+    def is_wanted(run: ReportedRun | PlannedTask | PlannedRun) -> bool:
         return (not targets or target_name(run.targets) in targets) and (not seeds or run.seed in seeds)
 
     all_runs = list(read_runs(folders))
@@ -163,7 +163,7 @@ def read_report(
     runs = _add_differing_inputs_to_variants(runs)
     by = list(dict.fromkeys([*by, *(key for key in differing_keys(runs) if role_of(key) is Role.AXIS)]))
     plans = {file.parent.resolve(): read_plan(file.parent) for folder in folders for file in folder.rglob(PLAN_FILE)}
-    planned_tasks = {sweep: set(filter(is_wanted, plan.places)) for sweep, plan in plans.items()}
+    planned_tasks = {sweep: set(filter(is_wanted, plan.tasks)) for sweep, plan in plans.items()}
     if not rule:
         return Report(_group_into_columns(runs, all_runs, by, planned_tasks))
 
@@ -225,7 +225,7 @@ def _add_differing_inputs_to_variants(runs: Sequence[ReportedRun]) -> list[Repor
 
 
 def _group_into_columns(
-    runs: list[ReportedRun], all_runs: list[ReportedRun], by: Sequence[str], planned_tasks: dict[Path, set[Planned]]
+    runs: list[ReportedRun], all_runs: list[ReportedRun], by: Sequence[str], planned_tasks: dict[Path, set[PlannedTask]]
 ) -> list[Column]:
     """Group `runs` into columns. `all_runs` includes those that were filtered out, and tells a folder's domains."""
     domains_seen: dict[tuple[str, str], set[str]] = defaultdict(set)
@@ -258,7 +258,7 @@ def _build_column(
     key: _ColumnKey,
     folder_name: str,
     runs: list[ReportedRun],
-    planned_tasks: dict[Path, set[Planned]],
+    planned_tasks: dict[Path, set[PlannedTask]],
     by: Sequence[str],
 ) -> Column:
     _refuse_incomparable(runs)

@@ -84,7 +84,7 @@ def resolve_precision(cfg: Config) -> Config:
 
     bf16 has not been shown to match the accuracy of fp32, nor compiling to repay its start-up time.
     """
-    return cfg.with_choices({"TRAIN.PRECISION": "fp32", "TRAIN.COMPILE": False})
+    return cfg.resolve_auto({"TRAIN.PRECISION": "fp32", "TRAIN.COMPILE": False})
 
 
 def absolute_settings(cfg: Config) -> Settings:

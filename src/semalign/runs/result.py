@@ -175,7 +175,7 @@ def describe_images(cfg: Config, dataset: Dataset, out_of_range: list[str]) -> d
         "copies": {
             "of_target": len(duplicates.of_target),
             "of_held_out": len(duplicates.of_held_out),
-            "two_labels": len(duplicates.two_labels),
+            "two_labels": len(duplicates.conflicting_labels),
             "not_scored": len(images.not_scored),
         },
     }

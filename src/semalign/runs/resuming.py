@@ -18,7 +18,7 @@ def check_settings(run: Run, cfg: Config) -> None:
         raise run.refusal(f"other settings: {'; '.join(changes[:8])}")
 
 
-def find_images(run: Run, dataset: Dataset, request: DataRequest) -> Dataset:
+def restore_dataset(run: Run, dataset: Dataset, request: DataRequest) -> Dataset:
     """Return the dataset split as the stored run had it, even if its images have been moved or renamed.
 
     Args:

@@ -247,7 +247,7 @@ class Run:
             shutil.rmtree(staging, ignore_errors=True)
         self._move_into_place()
 
-    def set_aside(self, names: Iterable[str], made_after: Path | None = None) -> None:
+    def move_to_outdated(self, names: Iterable[str], made_after: Path | None = None) -> None:
         """Move files that were derived from an earlier model to `outdated/<n>/`, so that nobody takes them for current.
 
         Args:

@@ -11,7 +11,7 @@ from semalign.utils.files import FORMATS, check_format, read_json, write_json
 PLAN_FILE = "sweep.json"
 
 
-class Planned(NamedTuple):
+class PlannedTask(NamedTuple):
     """One combination of dataset, number of labels, target domains and seed that a sweep runs its methods on."""
 
     dataset: str
@@ -33,15 +33,15 @@ class Plan:
     """The content of sweep.json. `a | b` merges two plans.
 
     Attributes:
-        places: The planned combinations of dataset, number of labels, target domains and seed.
+        tasks: The planned combinations of dataset, number of labels, target domains and seed.
         runs: The planned runs, by their folder relative to the sweep's.
     """
 
-    places: set[Planned] = field(default_factory=set)
+    tasks: set[PlannedTask] = field(default_factory=set)
     runs: dict[str, PlannedRun] = field(default_factory=dict)
 
     def __or__(self, other: "Plan") -> "Plan":
-        return Plan(self.places | other.places, self.runs | other.runs)
+        return Plan(self.tasks | other.tasks, self.runs | other.runs)
 
 
 def read_plan(folder: Path) -> Plan:
@@ -52,14 +52,14 @@ def read_plan(folder: Path) -> Plan:
     content = read_json(path, limits.LIST_BYTES)
     check_format("sweep", content.get("format"), path)
     try:
-        places = {Planned(name, labels, tuple(targets), seed) for name, labels, targets, seed in content["planned"]}
+        tasks = {PlannedTask(name, labels, tuple(targets), seed) for name, labels, targets, seed in content["planned"]}
         runs = {run: PlannedRun(tuple(targets), *rest) for run, (targets, *rest) in content.get("runs", {}).items()}
     except (KeyError, TypeError, ValueError, AttributeError):
         raise SemAlignError(f"{path} is damaged. Delete it; the sweep writes it again.") from None
-    return Plan(places, runs)
+    return Plan(tasks, runs)
 
 
 def write_plan(folder: Path, plan: Plan) -> None:
     """Write sweep.json into a sweep's folder."""
-    content = {"format": FORMATS["sweep"], "planned": sorted(plan.places), "runs": plan.runs}
+    content = {"format": FORMATS["sweep"], "planned": sorted(plan.tasks), "runs": plan.runs}
     write_json(folder / PLAN_FILE, content, indent=None)

@@ -53,7 +53,7 @@ def build_backbone(cfg: Config) -> Backbone:
         backbone = create_backbone(spec, weights)
     else:
         backbone = create_backbone(spec, weights)
-    backbone.train_only_last(cfg.MODEL.BACKBONE.TRAINED_BLOCKS)
+    backbone.freeze_all_but_last(cfg.MODEL.BACKBONE.TRAINED_BLOCKS)
     logger.info(f"Backbone: {backbone.spec.name}, weights: {weights or 'random'}")
     return backbone
 

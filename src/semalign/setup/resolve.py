@@ -24,7 +24,7 @@ from semalign.config.option import AUTO, Option, Role, under
 from semalign.errors import SemAlignError, join_names
 from semalign.methods import Method, all_methods, find_method
 from semalign.methods.code_digest import code_digest, imports_digest
-from semalign.methods.registry import is_shipped, reference_to, split_reference
+from semalign.methods.registry import canonical_trainer_name, is_shipped, split_reference
 from semalign.models.pretrained.input_stats import PAPER_WEIGHTS
 from semalign.runs.run import Run
 from semalign.setup.defaults import dependent_defaults
@@ -93,7 +93,9 @@ def build_config(
     cfg = resolve(translator_for(method, more_options), layers, stored or {}, defaults or {})
     # In a method's own optimiser node, a MAX_EPOCH of 0 means that of OPTIM.
     unset = [key for key, value in cfg.values.items() if key.endswith("_OPTIM.MAX_EPOCH") and value == 0]
-    cfg = cfg.with_values(dict.fromkeys(unset, cfg["OPTIM.MAX_EPOCH"]) | {"TRAINER.NAME": reference_to(trainer)})
+    cfg = cfg.with_values(
+        dict.fromkeys(unset, cfg["OPTIM.MAX_EPOCH"]) | {"TRAINER.NAME": canonical_trainer_name(trainer)}
+    )
     validate_list_settings(cfg.values, cfg.values.get(f"{method.node()}.STRONG_TRANSFORMS"))
     return replace(
         cfg, method_name=method.__name__, code_digest=code_digest(trainer), imports_digest=imports_digest(trainer)

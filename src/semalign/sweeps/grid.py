@@ -89,7 +89,7 @@ class TrainerEntry:
         if self.trainer == FIT:
             return key in FIT_COMMAND_OPTIONS
         translator = translator_for(find_method(self.trainer))
-        return translator.in_our_node(key) in translator.options
+        return translator.in_trainer_node(key) in translator.options
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from semalign.fitting.zero_shot import embed_class_names
 from semalign.runs import resuming
 from semalign.runs.identity import SOURCES, RunRecord, identity_of
 from semalign.runs.run import Run
-from semalign.runs.sweep_plan import Plan, Planned, PlannedRun, read_plan, write_plan
+from semalign.runs.sweep_plan import Plan, PlannedRun, PlannedTask, read_plan, write_plan
 from semalign.setup.build import build_backbone, build_method
 from semalign.setup.resolve import build_config, run_config
 from semalign.sweeps.grid import SweepRun
@@ -108,7 +108,7 @@ class Sweep:
             if split not in last_read:
                 with _errors_naming(folder), log_level(logging.ERROR):
                     last_read = {split: read_dataset(cfg)}
-            dataset = resuming.find_images(stored, last_read[split], DataRequest.from_config(cfg))
+            dataset = resuming.restore_dataset(stored, last_read[split], DataRequest.from_config(cfg))
             if self.states[folder] != "finished" or stored.scored_on == scored_on(dataset, cfg.TEST.SPLIT):
                 continue
             # A result that records no images and has no checkpoint stands: nothing shows that its images have changed,
@@ -154,9 +154,9 @@ class Sweep:
             self._configs[run.folder] = cfg
             stored = self._stored_run(run.folder)
             if stored.is_started:
-                refuse_omissions(stored, cfg, run.settings)
+                refuse_deleted_settings(stored, cfg, run.settings)
         targets = cfg["DATASET.TARGET_DOMAINS"]
-        self._plan.places.add(Planned(cfg["DATASET.NAME"], cfg["DATASET.NUM_LABELED"], targets, cfg["SEED"]))
+        self._plan.tasks.add(PlannedTask(cfg["DATASET.NAME"], cfg["DATASET.NUM_LABELED"], targets, cfg["SEED"]))
         self._plan.runs[run.folder.as_posix()] = PlannedRun(targets, cfg["SEED"], run.point)
         if cfg["TRAINER.NAME"] != FIT:
             self._cache_sizes |= _image_cache_sizes(cfg)
@@ -167,7 +167,7 @@ class Sweep:
             self.states[run.folder] = "started" if stored.is_started else "new"
 
 
-def refuse_omissions(run: Run, cfg: Config, stated: Settings) -> None:
+def refuse_deleted_settings(run: Run, cfg: Config, stated: Settings) -> None:
     """Refuse a run that was started with a setting that has since been deleted from its sweep.
 
     `semalign train` keeps a stored setting that the command leaves out. A sweep states the whole experiment, so a

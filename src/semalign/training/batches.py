@@ -14,7 +14,7 @@ from torch import Tensor
 
 from semalign.augment.views import View
 from semalign.data.dataset import ONE_DOMAIN, Dataset, Item, with_labels
-from semalign.data.loading.sampling import DomainSampler, balanced_steps
+from semalign.data.loading.sampling import DomainSampler, class_balanced_batches
 from semalign.data.loading.store import ImageStore
 from semalign.errors import SemAlignError, count_of, join_names
 from semalign.methods import Batch, Method
@@ -104,7 +104,7 @@ class Batches:
         steps = {"train_x": len(self.labeled), "train_u": len(self.unlabeled)}
         return steps.get(count_iter, min(steps.values()))
 
-    def of_epoch(self, epoch: int, steps: range, skipped: int = 0) -> Iterator[tuple[Batch, Tensor]]:
+    def for_epoch(self, epoch: int, steps: range, skipped: int = 0) -> Iterator[tuple[Batch, Tensor]]:
         """Yield the batches of one epoch.
 
         Args:
@@ -151,7 +151,7 @@ class Batches:
         rng = random.Random(derive_seed(self._options.seed, epoch, name))
         if not (self._options.balance_classes and name in self._streams_with_labels):
             return sampler.endless(rng)
-        streams = [balanced_steps(_by_class(domain), sampler.share, rng) for domain in sampler.domains]
+        streams = [class_balanced_batches(_by_class(domain), sampler.per_domain, rng) for domain in sampler.domains]
         return ([item for items in per_domain for item in items] for per_domain in zip(*streams, strict=True))
 
     def _views(self, images: Tensor, step: int) -> dict[str, Tensor]:

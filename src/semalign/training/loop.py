@@ -65,7 +65,7 @@ class Loop:
             seed_everything(derive_seed(self._seed, epoch, "before the epoch"))
             self.method.before_epoch(self.batches.labeled_pass(epoch, self.step))
         self.meter.restart_clock()
-        batches = self.batches.of_epoch(epoch, range(self.step, steps.stop), skipped=self.step - steps.start)
+        batches = self.batches.for_epoch(epoch, range(self.step, steps.stop), skipped=self.step - steps.start)
         while self.step < steps.stop:
             self._take_step(batches)
             yield self.step - steps.start

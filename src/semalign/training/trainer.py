@@ -120,7 +120,7 @@ class Trainer:
         self.run.refuse_foreign_files()
         self.earlier = Run.first_of(cfg.OUTPUT_DIR, cfg.RESUME, given=[cfg.values])
         if self.earlier:
-            dataset = resuming.find_images(self.earlier, dataset, DataRequest.from_config(cfg))
+            dataset = resuming.restore_dataset(self.earlier, dataset, DataRequest.from_config(cfg))
         if cfg.MODEL.INIT_WEIGHTS:
             dataset = mark_inherited_images(dataset, cfg.MODEL.INIT_WEIGHTS, DataRequest.from_config(cfg))
         self._scored_on = scored_on(dataset, cfg.TEST.SPLIT)  # before decoding, since a sweep computes it that way too
@@ -207,7 +207,7 @@ class Trainer:
     def run_epoch(self) -> None:
         """Train for the rest of the current epoch, and save a checkpoint."""
         if self.earlier and not self._has_trained:  # These files describe a model that is about to change, or is gone.
-            self.run.set_aside([RESULT, *EXPORTS, *FIGURES])
+            self.run.move_to_outdated([RESULT, *EXPORTS, *FIGURES])
         self._has_trained = True
         finished_epochs = len(self.loop.history)
         while len(self.loop.history) == finished_epochs:  # This repeats if a signal's handler lets the run go on.
@@ -246,7 +246,7 @@ class Trainer:
         else:
             logger.info("Finish training")  # Dassl's parse_test_res.py looks for this line.
         if self._has_trained:  # Another command may have made these from a checkpoint during training.
-            self.run.set_aside([*EXPORTS, *FIGURES], made_after=self.run.file(RECORD))
+            self.run.move_to_outdated([*EXPORTS, *FIGURES], made_after=self.run.file(RECORD))
         if self.cfg.TEST.NO_TEST:
             return
 
@@ -262,7 +262,7 @@ class Trainer:
         fields = describe_images(self.cfg, self.dataset, self.pixels.out_of_range) | metrics
         fields["scored_on"] = self._scored_on
         if previous:
-            self.run.set_aside(FIGURES)
+            self.run.move_to_outdated(FIGURES)
             result = replace(previous, **fields, label=self.cfg.LABEL or previous.label)
         else:
             result = self._new_result(fields)
@@ -271,7 +271,7 @@ class Trainer:
     def _load_images(self, cfg: Config, dataset: Dataset) -> None:
         """Decode the images, and decide the settings that depend on them. Sets pixels, dataset, cfg and overrides."""
         expected: Settings = {"INPUT.VALUE_RANGE": training_value_range(dataset, use_cache=bool(cfg.DATASET.CACHE))}
-        cfg = cfg.with_choices(expected | ({"DATASET.LAYOUT": dataset.layout} if dataset.layout else {}))
+        cfg = cfg.resolve_auto(expected | ({"DATASET.LAYOUT": dataset.layout} if dataset.layout else {}))
         preprocessing = Preprocessing(cfg.INPUT.SIZE, cfg.INPUT.FIT, cfg.INPUT.VALUE_RANGE, cfg.INPUT.INTERPOLATION)
         storage = StorageOptions(self.device, cfg.DATASET.CACHE, cfg.DATALOADER.NUM_WORKERS)
         self.pixels = DatasetImages(dataset, preprocessing, storage, skip_unreadable=cfg.DATASET.SKIP_UNREADABLE)
@@ -282,7 +282,7 @@ class Trainer:
         if not self.earlier:
             cfg = choose_sampler(cfg, self.dataset, self.title, needs_domains=needs_domains)
         derived = data_dependent_defaults(self.dataset, cfg.DATALOADER.TRAIN_X.BATCH_SIZE, needs_domains=needs_domains)
-        self.cfg = cfg.with_choices(derived)
+        self.cfg = cfg.resolve_auto(derived)
         if cfg.DATASET.PROTOCOL == "own":
             expected |= derived
         self.overrides = find_overrides(self.cfg, expected)

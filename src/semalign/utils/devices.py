@@ -30,7 +30,7 @@ def choose_device(use_gpu: bool) -> torch.device:
         warn_if_gpu_unusable()
         return CPU
     device = torch.device(gpus[0].type)  # No index: the calling program may have made another GPU the current one.
-    _check_gpu_works(device)
+    check_gpu_works(device)
     return device
 
 
@@ -84,7 +84,7 @@ def device_name(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads"
 
 
-def _check_gpu_works(device: torch.device) -> None:
+def check_gpu_works(device: torch.device) -> None:
     """Run one small operation, since torch lists a GPU even if it has no kernels for it or another program holds it."""
     try:
         torch.ones(1, device=device).add(1).item()

@@ -170,7 +170,7 @@ def test_files_that_are_not_images_and_broken_links_are_counted_and_named(own_im
     assert (result["passed_over"], result["split"]["unlabeled"]) == (2, 36)
     assert "2 (a/owl/drawing.svg, e)" in said()
     run("check", "--root", own_images)
-    assert "No faults" not in said()
+    assert "No problems found" not in said()
 
 
 def test_check_shows_counts_and_prompts(images, said):
@@ -185,7 +185,7 @@ def test_check_shows_counts_and_prompts(images, said):
 def test_check_finds_unreadable_files_and_duplicates_in_another_format(own_images, said):
     Image.open(own_images / "a/cat/0.png").save(own_images / "d/cat/copy.bmp")
     (own_images / "b/dog/2.png").write_bytes(b"")
-    with pytest.raises(SemAlignError, match=r"Unreadable images: 1\."):
+    with pytest.raises(SemAlignError, match=r"1 image cannot be read"):
         run("check", "--root", own_images, "--target-domains", "d")
     lines = [line.split() for line in said().splitlines()]
     assert ["a/cat/0.png", "left", "out:", "it", "is", "also", "d/cat/copy.bmp"] in lines

@@ -95,7 +95,7 @@ def split_named(name: str) -> SplitName | None:
     return _SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
 
 
-def split_mentioned(name: str) -> SplitName | None:
+def first_split_mentioned(name: str) -> SplitName | None:
     """Return the first split that any word of the name stands for, or None.
 
     Unlike `split_named`, this accepts `seg_train`, which is a split only if it is beside a name such as `seg_test`.

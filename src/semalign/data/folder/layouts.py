@@ -18,9 +18,9 @@ from semalign.data.folder.label_names import (
     AUXILIARY_WORDS,
     ImageEntry,
     clean_name,
+    first_split_mentioned,
     is_blank,
     means_unlabeled,
-    split_mentioned,
     split_named,
     words_of,
 )
@@ -158,7 +158,7 @@ def _most_common_depth(image_counts: dict[tuple[str, ...], int]) -> int:
 
 
 def _are_splits(names: set[str]) -> bool:
-    splits = [split_mentioned(name) for name in names]
+    splits = [first_split_mentioned(name) for name in names]
     return all(splits) and "train" in splits and (len(set(splits)) > 1 or all(map(split_named, names)))
 
 
@@ -205,7 +205,7 @@ def _read_folder_names(names: list[str], levels: list[str], is_unlabeled: Callab
         if level not in _ROLES and name != level:
             return None
     split_folder = by_role.get("split", "train")
-    split = "train" if is_unlabeled(split_folder) else split_mentioned(split_folder)
+    split = "train" if is_unlabeled(split_folder) else first_split_mentioned(split_folder)
     domain = by_role.get("domain", "") if "domain" in levels else ONE_DOMAIN
     if is_unlabeled(domain):  # `unlabeled` is beside the domains, and may have a subfolder for each
         subfolders = names[levels.index("domain") + 1 :]

@@ -7,7 +7,7 @@ from semalign.config.option import AUTO
 from semalign.data.dataset import NO_LABEL, ONE_DOMAIN, Dataset, Item, Split, UnsplitDataset
 from semalign.data.duplicates.identities import Identities, find_identities
 from semalign.data.folder.contents import FolderContents, read_contents
-from semalign.data.folder.label_names import ImageEntry, check_spellings, clean_name, split_mentioned, split_named
+from semalign.data.folder.label_names import ImageEntry, check_spellings, clean_name, first_split_mentioned, split_named
 from semalign.data.folder.relabeling import Relabeling, read_contents_to_relabel
 from semalign.data.images.listing import warn_about_non_images
 from semalign.data.request import DataRequest
@@ -34,7 +34,7 @@ def read_folder(request: DataRequest) -> UnsplitDataset:
     sources, targets = _sources_and_targets(contents, request)
     class_names = _class_names(contents, sources, targets, request)
     _log_summary(contents, class_names)
-    identities = identities_of(contents, request)
+    identities = find_folder_identities(contents, request)
     relabeling = Relabeling(contents, identities, request, class_names)
     entries = relabeling.entries
     train, val, test = (as_items(split, class_names) for split in _train_val_test(entries, sources, targets))
@@ -70,7 +70,7 @@ def count_class_domain_pairs(request: DataRequest) -> int:
     return len(labeled_domains) * len(_class_names(contents, sources, targets, request))
 
 
-def identities_of(contents: FolderContents, request: DataRequest) -> Identities:
+def find_folder_identities(contents: FolderContents, request: DataRequest) -> Identities:
     """Find which of the folder's images are duplicates of each other, and which are in the same group."""
     groups = {entry.path: entry.group for entry in contents.entries if entry.group}
     possible = {entry.path: entry.possible_groups for entry in contents.entries if entry.possible_groups}
@@ -93,10 +93,10 @@ def _sources_and_targets(contents: FolderContents, request: DataRequest) -> tupl
     named_targets = [clean_name(name) for name in request.target_domains]
     if any(entry.split_name for entry in contents.entries):
         # Naming the train split as a source, or the test split as the target, asks for what happens anyway.
-        named_sources = [name for name in named_sources if name in domains or split_mentioned(name) != "train"]
-        named_targets = [name for name in named_targets if name in domains or split_mentioned(name) != "test"]
+        named_sources = [name for name in named_sources if name in domains or first_split_mentioned(name) != "train"]
+        named_targets = [name for name in named_targets if name in domains or first_split_mentioned(name) != "test"]
         for name in named_sources + named_targets:
-            if name not in domains and split_mentioned(name):
+            if name not in domains and first_split_mentioned(name):
                 raise _split_is_not_a_domain(name, contents.layout)
         trainable = {entry.domain for entry in contents.entries if entry.split_name in ("train", None)}
         sources, targets = leave_domains_out(domains, named_sources, named_targets)

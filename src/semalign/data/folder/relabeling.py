@@ -92,7 +92,7 @@ class Relabeling:
         self._tables: dict[str, LabelsByPath] = {}
 
         if stored:
-            self._take_kept(stored)
+            self._apply_stored(stored)
         for name in request.more_labels:
             self._apply_file(name)
         self.by_path = {
@@ -112,7 +112,7 @@ class Relabeling:
         file = Path(locate(name, str(self._contents.root))).absolute()
         if file.name == LABELS_FILE:
             stored = ExtraLabels.read(file, self._contents.root)
-            self._take_kept(stored)
+            self._apply_stored(stored)
             for table in filter(Path.is_file, map(Path, stored.tables)):
                 self._apply_table(table, previous_rows=stored.tables[str(table)])
         elif not file.exists() and file.name in (Path(table).name for table in self._tables):
@@ -120,7 +120,7 @@ class Relabeling:
         else:
             self._apply_table(file, previous_rows=None)
 
-    def _take_kept(self, stored: ExtraLabels) -> None:
+    def _apply_stored(self, stored: ExtraLabels) -> None:
         """Apply a run's stored labels, except where an image's original label has changed since."""
         images = self._match_images(stored.labels)
         outdated = []

@@ -33,7 +33,7 @@ class Preprocessing:
     value_range: ValueRange = ()
     interpolation: str = "bilinear"
 
-    def pixels_of(self, source: Path | Image.Image, digest: str | None = None) -> tuple[Pixels, str]:
+    def load_pixels(self, source: Path | Image.Image, digest: str | None = None) -> tuple[Pixels, str]:
         """Decode and resize an image.
 
         Args:

@@ -113,7 +113,7 @@ class ImageFiles:
         digest = self.dataset.digests.get(path)
         if self.dataset.is_benchmark:
             return self.preprocessing.resize(read_as_dassl(file, digest)), ""
-        return self.preprocessing.pixels_of(file, digest)
+        return self.preprocessing.load_pixels(file, digest)
 
 
 def open_cached_images(files: ImageFiles, use_cache: bool | str) -> tuple[Pixels | ImageFiles, DecodeProblems]:

@@ -16,16 +16,18 @@ class DomainSampler(Generic[T]):
 
     Attributes:
         domains: The entries of each domain.
-        share: The number of entries that each domain contributes to a batch.
+        per_domain: The number of entries that each domain contributes to a batch.
     """
 
     def __init__(self, domains: Sequence[Sequence[T]], per_domain: int) -> None:
         self.domains = domains
-        self.share = per_domain
+        self.per_domain = per_domain
 
     def __len__(self) -> int:
         """Return the number of batches in a pass, which ends when a domain has too few entries left for another."""
-        return min((len(domain) // self.share for domain in self.domains if len(domain) >= self.share), default=1)
+        return min(
+            (len(domain) // self.per_domain for domain in self.domains if len(domain) >= self.per_domain), default=1
+        )
 
     def one_pass(self, rng: random.Random) -> Iterator[list[T]]:
         """Yield the batches of one pass. Each holds the first domain's entries, then the second's, and so on."""
@@ -40,16 +42,16 @@ class DomainSampler(Generic[T]):
 
     def _take(self, remaining: list[T], rng: random.Random) -> list[T]:
         """Remove one batch's entries from a domain and return them. A domain that is too small is repeated instead."""
-        if len(remaining) < self.share:
-            return (rng.sample(remaining, len(remaining)) * self.share)[: self.share]
-        positions = rng.sample(range(len(remaining)), self.share)
+        if len(remaining) < self.per_domain:
+            return (rng.sample(remaining, len(remaining)) * self.per_domain)[: self.per_domain]
+        positions = rng.sample(range(len(remaining)), self.per_domain)
         taken = [remaining[position] for position in positions]
         for position in sorted(positions, reverse=True):
             del remaining[position]
         return taken
 
 
-def balanced_steps(classes: Sequence[Sequence[T]], batch_size: int, rng: random.Random) -> Iterator[list[T]]:
+def class_balanced_batches(classes: Sequence[Sequence[T]], batch_size: int, rng: random.Random) -> Iterator[list[T]]:
     """Yield class-balanced batches forever: the classes take turns in random order, whatever their sizes.
 
     Args:
