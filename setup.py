@@ -15,6 +15,7 @@ EXTRAS["test"] = [
     *[
         "hypothesis",
         "openpyxl",
+        "pillow-heif",  # The tests run release 0.2.0, which imports it.
         "pytest",
         "pytest-xdist",
         "ruff",

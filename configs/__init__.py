@@ -1,0 +1,1 @@
+"""The shipped YAML files. setup.py installs this folder as `semalign.configs`."""

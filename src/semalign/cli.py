@@ -119,7 +119,8 @@ def arguments_from_flags(args: argparse.Namespace, pairs: Settings) -> "Argument
     from semalign.arguments import Arguments
 
     flags: Settings = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Arguments)}
-    return Arguments(**flags | {"root": args.positional_root or args.root, "settings": pairs})
+    flags.update(root=args.positional_root or args.root, settings=pairs)
+    return Arguments(**flags)
 
 
 def add_review_flags(parser: Parser, table: str) -> None:

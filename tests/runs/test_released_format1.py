@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from support import (
     ENGINES,
+    FIXTURES,
     OWN,
     REPOSITORY,
     copy,
@@ -116,8 +117,8 @@ def make_inputs(folder):
     (root / "labels.csv").write_text("\n".join(["path,label,site", *rows]))
     make_oblongs(folder / "oblong")
     make_folder(folder / "parts", ["train", "test"], ["cat", "none"])
-    for name in ("new.jp2", "phone.heic"):
-        Image.open(root / "a/cat/0.png").save(folder / "parts/train/cat" / name)
+    Image.open(root / "a/cat/0.png").save(folder / "parts/train/cat/new.jp2")
+    shutil.copy(FIXTURES / "images/ramp.heic", folder / "parts/train/cat/phone.heic")
     make_miniature(folder, "pacs")
     torch.manual_seed(0)
     padding = {"fc.unused": torch.zeros(17 * 2**20)}  # past the 64 MiB that the release read
