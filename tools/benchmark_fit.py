@@ -1,4 +1,7 @@
-"""Compare `fit` with a linear probe on folders of <domain>/<class>/, and time it. docs/fit.md has the protocol."""
+"""Measure the accuracy and time of `fit`, beside a linear probe.
+
+It takes folders of <domain>/<class>/. docs/fit.md has the protocol.
+"""
 
 import logging
 import tempfile

@@ -1,4 +1,7 @@
-"""Score a stored model on a labeled folder or table. Images that it was trained on are left out."""
+"""Score a stored model on a labeled folder or table.
+
+Images that it was trained on are left out.
+"""
 
 import argparse
 import json

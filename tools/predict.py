@@ -1,4 +1,7 @@
-"""Classify images with a trained model. Unreadable files do not stop the others, and are listed at the end."""
+"""Classify images with a stored model.
+
+An unreadable file does not stop the others, and is listed at the end.
+"""
 
 import itertools
 import os

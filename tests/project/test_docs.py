@@ -1,5 +1,6 @@
 """The manual says what the code does."""
 
+import ast
 import json
 import re
 import shlex
@@ -15,6 +16,7 @@ from semalign.reports.columns import read_report
 from semalign.reports.statistics import summarize
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+FOLDERS = ("src", "tests", "tools", "trainers")
 
 
 def page(name):
@@ -87,6 +89,29 @@ def test_the_config_reference_has_every_key_with_its_default():
 def test_the_page_on_dassl_names_every_trainer_that_is_registered():
     (line,) = re.findall(r"^\| trainers .*", page("dassl.md"), re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", line)) == {method.dassl_name() for method in shipped_methods().values()}
+
+
+def test_every_message_that_troubleshooting_quotes_is_in_the_code():
+    files = [file for folder in ("src", "tools", "trainers") for file in (REPOSITORY / folder).rglob("*.py")]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
+    strings = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    tables = re.findall(r"^\| The \w+ says .*?\n\n", page("troubleshooting.md"), re.DOTALL | re.MULTILINE)
+    cells = [line.split("|")[1] for table in tables for line in table.strip().splitlines()[2:]]
+    quoted = [part.strip() for cell in cells for part in re.split("[…;]", cell)]
+    assert len(tables) == 2
+    assert [part for part in quoted if part not in strings] == []
+
+
+def test_every_file_and_folder_that_the_maps_of_the_code_name_exists():
+    existing = {
+        f"/{path.relative_to(REPOSITORY).as_posix()}" for name in FOLDERS for path in (REPOSITORY / name).rglob("*")
+    }
+    existing |= {f"/{path.name}" for path in REPOSITORY.iterdir()}
+    text = (REPOSITORY / "README.md").read_text("utf-8").partition("## The code")[2] + page("architecture.md")
+    named = {name.rstrip("/") for name in re.findall(r"`([a-z_/]+(?:/|\.py))`", text)} - {"pacs", "splits", "cases"}
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in existing)] == []
+    packages = {path.parent.name for path in REPOSITORY.glob("src/semalign/*/__init__.py")}
+    assert packages <= set(re.findall(r"`(\w+)/`", text.partition("## Citation")[0]))
 
 
 def rows_in(text):

@@ -58,7 +58,7 @@ def read_contents(request: DataRequest, extra_labeled: Collection[str] = ()) -> 
         SemAlignError: The root is not a folder, or the folders, the table or a label can be read in several ways.
     """
     if not request.root:
-        raise SemAlignError("No folder of images was given. Name it with --root.")
+        raise SemAlignError("No folder of images was given. Name it as ROOT or with --root.")
     root = Path(request.root).expanduser().absolute()
     if not root.is_dir():
         raise SemAlignError(f"'{request.root}' is not a folder. Give the folder of your images as ROOT or --root.")
