@@ -1,13 +1,14 @@
 """Show the images, labels and prompts that `train` or `fit` would see.
 
-Put `check` before a command, with all its flags. The default command is `train`.
+Put `check` before a command, with all its flags. With no command named, it shows a new run of `train`.
 
     semalign check images
     semalign check fit images --table labels.csv --classes cat dog
     semalign check train data --dataset pacs --target-domains photo
 
 It prints the counts of each domain and class, the prompts, the duplicates and the files that cannot be read. It loads
-no weights and writes no run. To check a folder that is itself named `train` or `fit`, write ./train.
+no weights and writes no run; `semalign train --no-train` also builds the network and the batches. To check a folder
+that is itself named `train` or `fit`, write ./train.
 
 `semalign train --help` and `semalign fit --help` list the flags.
 """
@@ -37,8 +38,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SemAlignError("`check` cannot show --eval-only, which changes nothing. Run that command itself.")
     if named and Path(named).is_dir() and not (args.positional_root or args.root or args.output_dir or pairs):
         raise SemAlignError(f"'{named}' is read as the command to check. For the folder of that name, write ./{named}.")
-    # Without an output folder, no stored run has a say.
-    arguments = arguments_from_flags(args, pairs if args.output_dir else {"OUTPUT_DIR": ""} | pairs)
+    if named != "train" and not args.output_dir:  # Only `train` has a default output folder, where a run may be stored.
+        pairs = {"OUTPUT_DIR": ""} | pairs
+    arguments = arguments_from_flags(args, pairs)
     from semalign.check import check_fit, check_training  # torch is slow to import, and --help should not wait for it.
     from semalign.data.registry import BUILTIN_DATASETS
 

@@ -15,10 +15,10 @@ from semalign.data.dataset import Dataset
 from semalign.errors import SemAlignError, join_names
 from semalign.runs.identity import SOURCES, TRAINING_IMAGES
 from semalign.runs.manifest import training_digest
+from semalign.runs.run import DASSL_RECORD, Run
 from semalign.utils import limits
 from semalign.utils.files import read_json, write_json
 
-_RECORD = "dassl_run.json"
 # The prefixes of the keys that a resumed run may change. Dassl trains on if it is given more epochs.
 _MAY_CHANGE = ("OPTIM.MAX_EPOCH", "TEST.", "VERBOSE")
 
@@ -45,10 +45,14 @@ def claim_folder(folder: Path, resume_from: str, record: Settings, *, only_check
         only_check: Whether to write nothing.
 
     Raises:
-        SemAlignError: If either folder has checkpoints whose record differs from this one.
+        SemAlignError: If either folder holds a SemAlign run, or has checkpoints whose record differs from this one.
     """
     folders = [folder, Path(resume_from)] if resume_from else [folder]
     for each in folders:
+        if Run(each).is_started:
+            raise SemAlignError(
+                f"{each} holds a SemAlign run, which Dassl's own trainers cannot use. Name another folder."
+            )
         stored = _read_record(each) if any(each.glob("*/checkpoint")) else {}
         if changed := [key for key, value in record.items() if stored.get(key, value) != value]:
             raise SemAlignError(
@@ -56,7 +60,7 @@ def claim_folder(folder: Path, resume_from: str, record: Settings, *, only_check
             )
     if not only_check:
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / _RECORD, record)
+        write_json(folder / DASSL_RECORD, record)
 
 
 def refuse_trained_target(folder: Path, record: Settings, targets: Sequence[str]) -> None:
@@ -69,4 +73,4 @@ def refuse_trained_target(folder: Path, record: Settings, targets: Sequence[str]
 
 
 def _read_record(folder: Path) -> Settings:
-    return read_json(folder / _RECORD, limits.RESULT_BYTES) if (folder / _RECORD).exists() else {}
+    return read_json(folder / DASSL_RECORD, limits.RESULT_BYTES) if (folder / DASSL_RECORD).exists() else {}

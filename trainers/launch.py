@@ -62,7 +62,7 @@ def run_dassl_trainer(
         name: The trainer's name in Dassl's registry.
         layers: The command's settings. Later layers win.
         model_dir: The folder of a model to evaluate, or None to train.
-        epoch: The epoch to evaluate, or None for OPTIM.MAX_EPOCH.
+        epoch: The epoch to evaluate, or None for the latest.
         only_build: Whether to stop before training, as `--no-train` does.
 
     Raises:
@@ -102,12 +102,13 @@ def run_dassl_trainer(
         trainer = build_trainer(cfg)
     except (AssertionError, ValueError) as error:
         raise SemAlignError(
-            f"Dassl's {name} refuses these settings: {first_line(error)}. Its `check_cfg` shows what it requires."
+            f"Dassl's {name} refuses these settings: {first_line(error)}.\n"
+            "Its `check_cfg` shows what it requires. Dassl also needs enough images to fill each BATCH_SIZE."
         ) from error
     if model_dir is not None:
         # Dassl's load_model crashes on a checkpoint without a validation score.
         for model_name in trainer.get_model_names():
-            file = Path(model_dir, model_name, f"model.pth.tar-{epoch or cfg.OPTIM.MAX_EPOCH}")
+            file = _checkpoint(Path(model_dir, model_name), epoch)
             trainer._models[model_name].load_state_dict(read_tensors(file))
         trainer.test()
     elif not only_build:
@@ -138,6 +139,16 @@ def dassl_dataset_options() -> dict[str, Option]:
         if key.startswith("DATASET.") and key not in SHARED_OPTIONS
     }
     return with_fields(options, scope=READER_SCOPE, role=Role.TASK)
+
+
+def _checkpoint(folder: Path, epoch: int | None) -> Path:
+    """Return the checkpoint that one of Dassl's own trainers wrote for this epoch, or for None its latest."""
+    if epoch is None:
+        suffixes = (file.name.rpartition("-")[2] for file in folder.glob("model.pth.tar-*"))
+        epoch = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=None)
+    if epoch is None:
+        raise SemAlignError(f"{folder} has no checkpoint. Give the --output-dir of this trainer's run as --model-dir.")
+    return folder / f"model.pth.tar-{epoch}"
 
 
 def _dassl_options() -> dict[str, Option]:

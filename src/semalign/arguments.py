@@ -5,7 +5,8 @@ layer sets takes its stored value if the output folder holds a run, and otherwis
 """
 
 import logging
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -71,6 +72,14 @@ class Arguments:
     transforms: Sequence[str] | None = None
     head: str | None = None
     settings: Settings = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.classes, Mapping):
+            raise SemAlignError("`classes` takes a list of names or a file. Put descriptions in a YAML file.")
+        if not isinstance(self.labels_per_class, numbers.Integral | None):
+            raise SemAlignError(f"`labels_per_class` must be a whole number, not {self.labels_per_class!r}.")
+        if self.table == "":
+            raise SemAlignError("--table is empty. Name a file, or leave the flag out.")
 
     @property
     def trainer_name(self) -> str:

@@ -45,6 +45,9 @@ def check_training(
     cfg = run_config(*layers, more_options=more_options)
     check_settings(cfg)
     dataset, method = read(cfg), find_method(cfg.TRAINER.NAME)
+    _check_output_dir(cfg, dataset)
+    if cfg.RESUME:
+        resuming.check_settings(Run(cfg.RESUME, [cfg.values]), cfg)
     if run := Run.first_of(cfg.OUTPUT_DIR, cfg.RESUME, given=[cfg.values]):
         dataset = resuming.restore_dataset(run, dataset, DataRequest.from_config(cfg))
     _print_counts(dataset)
@@ -61,6 +64,7 @@ def check_fit(layers: Sequence[Settings]) -> None:
         refuse_another_experiment(run, cfg)
         log_stored_choices(cfg, run)
     dataset = read_dataset(cfg)
+    _check_output_dir(cfg, dataset)
     _print_counts(dataset)
     if run:
         refuse_losing_data(run, dataset)
@@ -68,6 +72,13 @@ def check_fit(layers: Sequence[Settings]) -> None:
     prompts = zero_shot_prompts(cfg, dataset.class_names, classes_without_labels(dataset))
     _print_section(format_prompts(prompts, cfg.MODEL.BACKBONE.NAME) if prompts else "Prompts: none.")
     _print_files(cfg, dataset)
+
+
+def _check_output_dir(cfg: Config, dataset: Dataset) -> None:
+    if cfg.OUTPUT_DIR:
+        output = Run(cfg.OUTPUT_DIR)
+        output.refuse_foreign_files()
+        output.refuse_hiding_images(dataset)
 
 
 def _print_counts(dataset: Dataset) -> None:

@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from semalign.config.config import Settings
 from semalign.config.files import parse_key_value_pairs
@@ -26,11 +26,27 @@ STOPS_WITH_STDIN = "SEMALIGN_STOPS_WITH_STDIN"  # A sweep sets this variable, so
 _KEYS_WITHOUT_A_DOT = ("SEED", "OUTPUT_DIR", "RESUME", "USE_CUDA", "VERBOSE", "VERSION", "LABEL")
 
 
+class _Store(argparse.Action):
+    """argparse's default action, except that it refuses a second list or file, which would silently drop the first."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        earlier = getattr(namespace, self.dest)
+        if flag and earlier is not self.default and earlier != value:
+            if self.nargs == "+":
+                parser.error(f"{flag} is given twice. Give it once, followed by all its values")
+            if self.metavar == "FILE":
+                parser.error(f"{flag} is given twice, but takes one file")
+        setattr(namespace, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
     """An argument parser whose errors take one line, and which can read Dassl's trailing `KEY VALUE` pairs."""
 
     def __init__(self, description: str | None) -> None:
         super().__init__(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+        self.register("action", None, _Store)
 
     def error(self, message: str) -> NoReturn:
         """Print the message without the usage text, and exit with status 2."""
@@ -64,6 +80,7 @@ def _is_key(word: str) -> bool:
 
 def add_data_flags(parser: Parser) -> None:
     """Add the flags with which `train`, `fit` and `check` name their images and labels."""
+    parser.usage = "%(prog)s ROOT [flags] [KEY VALUE ...]"
     data = parser.add_argument_group("images and labels")
     data.add_argument(
         "positional_root",
@@ -87,7 +104,7 @@ def add_data_flags(parser: Parser) -> None:
         "--classes",
         nargs="+",
         metavar="NAME",
-        help="all class names, a .txt file of them, or a YAML file that describes each (default: those with labels)",
+        help="the class names, a .txt file of them, or a YAML file of descriptions (default: those with labels)",
     )
     data.add_argument(
         "--labels-per-class",
@@ -113,6 +130,11 @@ def arguments_from_flags(args: argparse.Namespace, pairs: Settings) -> "Argument
         raise SemAlignError(
             f"Both '{args.positional_root}' and --root {args.root} name the images. Give one of them.\n"
             "If the first is meant as a config key, write it in capitals, as in OPTIM.LR."
+        )
+    if not (args.positional_root or args.root) and args.classes and os.path.isdir(args.classes[-1]):  # noqa: PTH112
+        raise SemAlignError(
+            f"'{args.classes[-1]}' is a folder, but it follows --classes and would be read as a class.\n"
+            "Give ROOT, the folder of your images, straight after the command."
         )
     if args.dataset and args.dataset_config_file:
         raise SemAlignError("Both --dataset and --dataset-config-file name the dataset. Give one of them.")

@@ -1,7 +1,7 @@
 """The losses of the SemAlign paper, each as a pure function. Equation and section numbers are that paper's.
 
-Inputs have one row for each image, so flatten a batch's (groups, images) axes first. Every loss is a scalar, and is
-computed in at least fp32.
+Inputs have one row for each image. A `Batch` has the axes (groups, images), with a group for each source domain, so
+flatten those first. Every loss is a scalar, and is computed in at least fp32.
 """
 
 import torch
@@ -109,8 +109,8 @@ def entropy_meaning(weak_logits: Tensor, strong_logits: Tensor, k: Tensor | int,
     counted = competitors & confident & (p <= threshold**2)
     # As in FullMatch's code, gradients flow through the target too.
     target = ((p * competitors).sum(1, keepdim=True) + 1e-7) / (k - 1)
-    binary_entropy = -target * (p + _EPS).log() - (1 - target) * (1 - p + _EPS).log()
-    return (binary_entropy * counted).sum() / (counted.sum().to(p.dtype) + _EPS)
+    binary_cross_entropy = -target * (p + _EPS).log() - (1 - target) * (1 - p + _EPS).log()
+    return (binary_cross_entropy * counted).sum() / (counted.sum().to(p.dtype) + _EPS)
 
 
 def adaptive_negative(weak_logits: Tensor, strong_logits: Tensor, k: Tensor | int, threshold: float) -> Tensor:

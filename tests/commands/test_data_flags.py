@@ -155,6 +155,58 @@ def test_flags_that_contradict_each_other_are_refused(images, tmp_path, command,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("flag", ["--labels", "--classes", "--target-domains", "--table", "--config-file"])
+def test_a_second_list_or_file_does_not_silently_replace_the_first(images, capsys, flag):
+    with pytest.raises(SystemExit):
+        run("check", images, flag, "a", flag, "b")
+    assert f"{flag} is given twice" in capsys.readouterr().err
+
+
+def test_a_root_after_the_classes_does_not_become_a_class(images, tmp_path):
+    result_of("fit", tmp_path / "run", images)
+    assert "read as a class" in refusal(result_of, "fit", tmp_path / "run", "--classes", "cat", "dog", "fox", images)
+
+
+def test_check_train_looks_at_the_default_output_folder_and_at_resume(images, tmp_path, monkeypatch, said):
+    monkeypatch.chdir(tmp_path)
+    result_of("train", tmp_path / "output", images)
+    for flags, cure in [([], "another --output-dir"), (["--output-dir", "new", "--resume", "output"], "out --resume")]:
+        command = ["train", images, "--seed", 5, *flags, *pairs(SHORT)]
+        assert cure in (message := refusal(run, *command)) and refusal(run, "check", *command) == message
+    assert "is not a run folder" in refusal(run, "check", "train", images, "--output-dir", "new", "--resume", "gone")
+    run("check", images, "--seed", 5)
+    assert "No problems found" in said()
+
+
+@both_commands
+def test_a_folder_of_the_datasets_images_cannot_become_the_run_folder(own_images, command):
+    before = snapshot(own_images)
+    message = refusal(result_of, command, own_images / "a", own_images)
+    assert "holds images of the dataset" in message
+    assert refusal(run, "check", command, own_images, "--output-dir", own_images / "a") == message
+    assert {path: content for path, content in snapshot(own_images).items() if ".lock" not in str(path)} == before
+    assert result_of(command, own_images / "run", own_images)["classes"] == ["cat", "dog", "fox"]
+
+
+def test_a_table_for_a_run_that_read_folders_needs_another_output_folder(images, tmp_path):
+    result_of("train", tmp_path / "run", images)
+    message = refusal(result_of, "train", tmp_path / "run", "--table", table_of(images, tmp_path / "labels.csv"))
+    assert "Choose another --output-dir" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"classes": {"cat": "a small pet"}}, "in a YAML file"),
+        ({"labels_per_class": 1.5}, "whole number"),
+        ({"labels_per_class": "2"}, "whole number"),
+        ({"table": ""}, "is empty"),
+    ],
+)
+def test_a_python_argument_of_the_wrong_kind_is_refused(images, tmp_path, arguments, cause):
+    assert cause in refusal(semalign.fit, images, tmp_path / "run", **arguments)
+
+
 def test_a_folder_may_be_named_like_a_command_or_a_key(images, tmp_path, monkeypatch, said):
     monkeypatch.chdir(tmp_path)
     for name in ("train", "PACS.v2"):

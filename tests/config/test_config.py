@@ -14,6 +14,7 @@ from semalign.sweeps.spec import read_grid
 def from_command_line(*words):
     parser = Parser("")
     add_data_flags(parser)
+    parser.add_argument("--trainer")
     arguments = arguments_from_flags(*parser.parse_with_pairs(["--root", "images", *map(str, words)]))
     return build_config(*arguments.train_layers())
 

@@ -169,7 +169,7 @@ def test_a_table_of_a_few_patients_is_checked_against_the_runs_groups(tmp_path, 
     first = write_table(tmp_path / "first.csv", [row for row in rows if "_0." not in row[0]], header)
     later = write_table(tmp_path / "later.csv", [row for row in rows if "_0." in row[0] and row[1] in scored], header)
     quick_fit(root, tmp_path / "run", "--table", first, settings={"DATASET.VAL_PERCENT": 0})
-    assert "or on others of their groups" in refusal(scores, tmp_path / "run", later, "--root", root)
+    assert "or on other images of their groups" in refusal(scores, tmp_path / "run", later, "--root", root)
 
 
 @pytest.mark.parametrize(
@@ -259,7 +259,7 @@ def test_an_export_on_its_own_says_in_the_result_and_in_every_table_that_overlap
     assert scores(tmp_path / "fine-tuned", root)["overlap_unknown"]
     said()
     run("report", tmp_path / "unknown", "--per-target", "--per-seed")
-    assert said().count("learnt from is unknown: ERM, seed 1 (d)") == 3
+    assert said().count("trained on the evaluation images: ERM, seed 1 (d)") == 3
     run("report", tmp_path / "unknown", "--format", "csv")
     assert said().splitlines()[-1].endswith(",True")
 

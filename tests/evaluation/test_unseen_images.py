@@ -20,9 +20,9 @@ def test_target_images_in_a_source_are_left_out_and_counted(own_images, tmp_path
     result = train(own_images, tmp_path / "run")
     assert (result["copies"]["of_target"], result["scored_on"]["images"], result["scored_copies"]) == (2, 18, 0)
     assert "leak" not in (tmp_path / "run/split.json").read_text()
-    assert "copies of target images: 2 (a/cat/leak.png, b/unlabeled/leak.png)" in said()
+    assert "duplicates of target images: a/cat/leak.png, b/unlabeled/leak.png" in said()
     run("check", "--root", own_images, "--target-domains", "d")
-    assert "a/cat/leak.png left out: it is also d/cat/0.png" in " ".join(said().split())
+    assert "a/cat/leak.png left out: duplicate of d/cat/0.png" in " ".join(said().split())
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -79,7 +79,7 @@ def test_eval_only_leaves_out_training_images_whatever_they_are_called(without_t
 
 
 def test_a_former_source_with_nothing_unseen_is_refused(trained):
-    assert "has trained on all 18 images of a" in refusal(evaluate, trained, "--target-domains", "a")
+    assert "has trained on every image of a" in refusal(evaluate, trained, "--target-domains", "a")
 
 
 def test_a_benchmarks_former_source_is_scored_on_what_was_held_out(miniatures, tmp_path, said):

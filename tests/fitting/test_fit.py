@@ -212,7 +212,7 @@ def test_a_zero_shot_fit_needs_only_class_names(fit, fitted, tmp_path, said, pla
 def test_descriptions_name_the_classes_and_a_misspelt_class_is_refused(fit, own_images, tmp_path):
     (tmp_path / "classes.yaml").write_text("cat: a red thing\ndog:\n")
     assert "TRAINER.FIT.DESCRIPTIONS" in fit(own_images, "--classes", tmp_path / "classes.yaml")["departures"]
-    assert "but not dogs" in refusal(fit, own_images, "--classes", "cat", "dogs", "fox")
+    assert "Only in --classes: dogs" in refusal(fit, own_images, "--classes", "cat", "dogs", "fox")
 
 
 def test_one_class_one_domain_and_a_damaged_file(fit, tmp_path, said):
@@ -305,7 +305,7 @@ def test_a_review_page_has_the_seal_by_which_stored_pages_are_recognised(fitted,
     ("rows", "cause"),
     [
         ("a/cat/0.png,cta", "Did you mean 'cat'"),
-        ("a/gone.png,cat", "no image of"),
+        ("a/gone.png,cat", "not among the dataset's images"),
         ("a/cat/0.png,cat\na/cat/0.png,dog", "two labels"),
     ],
 )
@@ -404,7 +404,7 @@ def test_only_a_shipped_datasets_file_has_its_backbone_ignored(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.yaml").write_text("MODEL: {BACKBONE: {NAME: resnet18}}")
     with mock.patch("semalign.fitting.fit.run_fit") as fit:
-        run("train", "--trainer", "fit", "--dataset-config-file", file, "MODEL.BACKBONE.PRETRAINED", False)
+        run("train", ".", "--trainer", "fit", "--dataset-config-file", file, "MODEL.BACKBONE.PRETRAINED", False)
     assert backbone == fit_config(*fit.call_args.args[0]).MODEL.BACKBONE.NAME
 
 

@@ -248,7 +248,16 @@ def test_one_of_dassls_trainers_on_our_dataset(images, tmp_path):
     assert "holds a run that differs in DATASET." in refusal(run, "train", *other_target)
     assert "has trained on a." in refusal(run, "train", "--eval-only", *other_target)
     assert "Found checkpoint" in python("-m", "semalign.tools", "train", *arguments, "OPTIM.MAX_EPOCH", 2)
-    assert "Did you mean 'Vanilla'?" in refusal(run, "train", "--trainer", "dassl:Vanila")
+    (tmp_path / "model/model.pth.tar-1").unlink()
+    assert "* accuracy" in python("-m", "semalign.tools", "train", "--eval-only", *arguments)  # the latest epoch
+    assert "Did you mean 'Vanilla'?" in refusal(run, "train", images, "--trainer", "dassl:Vanila")
+    assert "one of Dassl's own trainers" in refusal(train, images, tmp_path)
+
+
+def test_one_of_dassls_trainers_does_not_write_into_a_run_of_ours(images, trained):
+    assert "holds a SemAlign run" in refusal(
+        run, "train", images, "--trainer", "dassl:Vanilla", "--output-dir", trained
+    )
 
 
 def test_a_dataset_of_dassls_whose_labels_are_shifted_in_one_domain_is_refused(tmp_path):

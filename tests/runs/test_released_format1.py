@@ -186,7 +186,7 @@ def test_it_keeps_its_held_out_images_and_says_which_are_duplicates(here, said):
     evaluate("finished/no_target")
     printed = said()
     assert f"* accuracy: {result(here / 'finished/no_target')['accuracy']:.1f}%" in printed
-    assert "scored images are copies of training images" in printed
+    assert "6 duplicates of training images" in printed
     evaluate("finished/no_target", "--target-domains", "b")
     assert "that the model trained on" in said()
 
@@ -218,7 +218,7 @@ def test_its_sweep_is_finished_and_its_results_stand(here, said):
     settings = {key: value for key, value in RUNS["pacs"].items() if key != "DATASET.TARGET_DOMAINS"}
     (here / "sweep.yaml").write_text(json.dumps({"trainers": ["SemAlign"], "datasets": ["pacs"], "settings": settings}))
     folder = shutil.copytree(here / "finished/pacs", here / "out/pacs/nlab21/SemAlign/photo/seed1")
-    for expected in ("Scoring again", "1 are finished already\nAll runs are finished"):
+    for expected in ("Scoring again", "1 is finished already\nAll runs are finished"):
         run("sweep", "sweep.yaml", "--targets", "photo", "--output-dir", "out", "--engine", "builtin")
         assert expected in said()
     assert result(folder) == result(here / "finished/pacs")

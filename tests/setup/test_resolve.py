@@ -114,7 +114,7 @@ def test_a_fit_takes_named_columns_and_the_images_that_its_table_omits(tmp_path,
     table = write_table(root / "mine.csv", rows, "scan,finding,remark")
     result = quick_fit(root, tmp_path / "run", "--table", table, settings={"DATASET.COLUMNS": "[scan,finding]"})
     assert (result["split"]["labeled"], result["split"]["unlabeled"]) == (4, 16)
-    assert "remark" in (printed := said()) and "the table omits: 16" in printed
+    assert "remark" in (printed := said()) and "Found 16 images in" in printed
     more = write_table(root / "more.csv", [("cat/5.png", "cat")])
     assert quick_fit(root, tmp_path / "run", "--labels", more)["split"]["labeled"] == 5
     more.rename(root / "done.csv")

@@ -116,7 +116,7 @@ def test_a_sweep_is_interrupted_resumes_carries_on_past_a_failure_and_skips_what
     ended = spawn("sweep", *arguments, "--runs-per-device", 2)
     assert ended.returncode == 1
     assert "1 of 3 runs failed" in ended.stderr
-    assert "broken_b/d/seed1: A batch of 2 is too small" in ended.stderr
+    assert "broken_b/d/seed1: A batch of 2 images is too small" in ended.stderr
     assert "Resuming from epoch" in (first / "log.txt").read_text()
     train(images, tmp_path.parent / "unbroken", {"TRAINER.NAME": "FixMatch", "OPTIM.MAX_EPOCH": 12})
     assert same_weights(first, tmp_path.parent / "unbroken")

@@ -62,7 +62,7 @@ def test_a_transformer_continues_at_another_input_size(images, tmp_path):
 def test_what_an_earlier_model_trained_on_is_never_scored(images, trained, tmp_path, said):
     """`trained` had a, b and c as its sources."""
     on_c = {"MODEL.INIT_WEIGHTS": trained, "DATASET.TARGET_DOMAINS": "c"}
-    assert "none of them is unseen" in refusal(train, images, tmp_path / "refused", on_c)
+    assert "nothing is left to score" in refusal(train, images, tmp_path / "refused", on_c)
 
     others = make_folder(tmp_path / "others", seed=1)
     for number in range(4):
@@ -74,7 +74,9 @@ def test_what_an_earlier_model_trained_on_is_never_scored(images, trained, tmp_p
     said()
     evaluate(tmp_path / "third")
     assert "* total: 18" in said()
-    assert "trained on all 18" in refusal(evaluate, tmp_path / "third", "--root", images, "--target-domains", "b")
+    assert "trained on every image of b" in refusal(
+        evaluate, tmp_path / "third", "--root", images, "--target-domains", "b"
+    )
 
 
 def test_held_out_images_that_an_earlier_model_trained_on_are_not_scored(images, trained, tmp_path):

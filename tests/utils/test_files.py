@@ -5,9 +5,9 @@ import codecs
 import pytest
 from support import refusal
 
+from semalign.arguments import Arguments
 from semalign.config.files import read_settings
-from semalign.data.benchmarks import read_list
-from semalign.setup.data_arguments import class_settings
+from semalign.data.benchmarks import _read_list
 from semalign.utils import limits
 from semalign.utils.files import read_json, read_text, read_yaml
 
@@ -48,12 +48,18 @@ def test_a_config_file_in_any_encoding(save):
 
 def test_a_class_list_in_any_encoding(save):
     file = save("classes.txt", "bénin\r\nmalin\r\n")
-    assert class_settings([str(file)]) == {"DATASET.CLASSES": ["bénin", "malin"]}
+    assert {"DATASET.CLASSES": ["bénin", "malin"]} in Arguments(root="images", classes=file).fit_layers()
 
 
 def test_an_image_list_in_any_encoding(save):
     file = save("train.txt", "photo/café/0.jpg 1\r\nphoto/thé/0.jpg 2\r\n")
-    assert read_list(file) == [("photo/café/0.jpg", 1), ("photo/thé/0.jpg", 2)]
+    assert _read_list(file) == [("photo/café/0.jpg", 1), ("photo/thé/0.jpg", 2)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_its_mark_is_refused(tmp_path, encoding):
+    (tmp_path / "a.txt").write_text("cat\ndog\n", encoding)
+    assert "without a byte-order mark" in refusal(read_text, tmp_path / "a.txt", limits.MIB)
 
 
 @pytest.mark.parametrize(("text", "encoding"), [("кошка", "cp1251"), ("γάτα", "cp1253"), ("ねこ", "shift_jis")])

@@ -60,7 +60,7 @@ def parse_key_value_pairs(words: list[str]) -> Settings:
     """Return the settings in the `KEY VALUE` pairs that end a command line."""
     words = _rejoin_lists(words)
     if flags := [key for key in words[::2] if key.startswith("-")]:
-        raise SemAlignError(f"Unknown flag {flags[0]}. See --help; flags go before the KEY VALUE pairs.")
+        raise SemAlignError(f"{flags[0]} is an unknown flag, or comes after the KEY VALUE pairs. See --help.")
     if len(words) % 2:
         raise SemAlignError(f"Settings come in KEY VALUE pairs, but '{words[-1]}' lacks a key or a value.")
     return dict(zip(words[::2], words[1::2], strict=True))

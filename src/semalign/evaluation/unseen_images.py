@@ -102,7 +102,7 @@ def mark_inherited_images(dataset: Dataset, init_weights: str, request: DataRequ
         )
     if dataset.test and not unseen.test:
         raise SemAlignError(
-            f"{path} was trained on all {len(dataset.test):,} images of the target, so none of them is unseen.\n"
+            f"{path} was trained on every image of the target, so nothing is left to score.\n"
             "Name another target, or other MODEL.INIT_WEIGHTS."
         )
     if seen := len(dataset.val) - len(unseen.val):
@@ -133,8 +133,8 @@ def _exclude_seen(dataset: Dataset, seen: SeenImages, cfg: Config) -> Dataset:
     if images.not_scored and not images.reported:
         or_groups = ", or on other images of their groups" if seen.groups else ""
         raise SemAlignError(
-            f"The model has trained on all {len(images.not_scored):,} images of {name}{or_groups}, so none of them is "
-            "unseen.\nName other images with --root or --target-domains. `semalign predict` classifies any image."
+            f"The model has trained on every image of {name}{or_groups}, so nothing is left to score.\n"
+            "Name other images with --root or --target-domains. `semalign predict` classifies any image."
         )
     return dataset
 

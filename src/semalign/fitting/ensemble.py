@@ -34,7 +34,8 @@ _WEIGHT_GRID_STEPS = 8  # each weight is a multiple of 1/8
 _LOGIT_SCALE_GRID = torch.logspace(-1, 1.3, 16)
 _MAX_LOGITS = 100_000  # images times classes, at each point of the grid
 
-# The prior of the test against chance: the logit scales of an informative zero-shot head, and the odds that it is one.
+# A Bayesian test drops a zero-shot head that does no better than chance. These are its prior: the logit scales that a
+# useful head may have, and the odds that the head is useful.
 _INFORMATIVE_SCALES = torch.linspace(0.5, 3, 11)
 _INFORMATIVE_PRIOR_ODDS = 2
 

@@ -72,6 +72,7 @@ def run_fit(
             _log_stored_settings(cfg, run)
         student = Student(cfg, distill, student_settings or {}) if distill else None
         dataset = read_dataset(cfg)
+        run.refuse_hiding_images(dataset)
         if run.is_started:
             refuse_losing_data(run, dataset)
         if student and len({item.label for item in dataset.split.labeled}) < 2:
@@ -113,7 +114,7 @@ def classes_without_labels(dataset: Dataset) -> list[str]:
 class Fit:
     """A model fitted on frozen features. The constructor does the fitting, and writes nothing to the run folder.
 
-    Held-out and target images play no part in it. Their features are always computed in fp32, as `predict` does.
+    Held-out and target images are only scored, never fitted on. Their features are computed in fp32, as in `predict`.
 
     Attributes:
         cfg: The given config, with INPUT.VALUE_RANGE resolved from the images.

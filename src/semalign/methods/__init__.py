@@ -1,4 +1,4 @@
-"""The training methods, one file each, and the types that a new method is written with.
+"""The training methods, each in its own file or folder, and the types that a new method is written with.
 
 A method holds no training loop: its `step` takes a `Batch` and returns named losses. Start at `Method`, or at
 docs/adding-a-method.md.

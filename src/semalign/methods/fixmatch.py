@@ -18,6 +18,7 @@ class FixMatch(Method):
         """Return the supervised loss on the weak view and the consistency loss on the strong view."""
         with torch.no_grad():
             pseudo = self.pseudo_label(self.features(batch.weak))
+        # `settled` backpropagates this loss at once, which frees its memory before the strong view's pass.
         losses = self.settled({"supervised": self.supervised_loss(batch, self.features(batch.labeled(batch.weak)))})
         unsupervised = self.consistency_loss(batch, self.sampled_logits(self.features(batch.strong)), pseudo)
         return Step(losses | {"unsupervised": unsupervised}, pseudo)

@@ -31,8 +31,8 @@ class Pick:
         point: The chosen values of those hyperparameters, as in "OPTIM.LR 0.01".
         score: The accuracy that it was chosen by, in percent.
         num_candidates: The number of runs that it was chosen from, itself included.
-        missing_points: The points that the method has for another target or seed but not for this one, and that no
-            sweep's plan accounts for.
+        missing_points: The hyperparameter values that were tried for another target or seed but not for this one,
+            unless a sweep's plan left them out on purpose.
     """
 
     result: ReportedRun
@@ -52,9 +52,9 @@ def select_models(
 ) -> list[Pick]:
     """Choose the best run of each method for each target and seed. In a tie the last point wins, as in DomainBed.
 
-    Selection never chooses the task (data, backbone, image size, precision), nor a key that changes a row's images or
-    labels. It may choose a training budget, such as the number of epochs, but the values on offer stay in the pick's
-    settings. So methods share a column only if they had the same budgets to choose from.
+    Runs are never compared across datasets, backbones, image sizes or precisions, nor if their images or labels differ.
+    A training budget, such as the number of epochs, can be selected. The chosen run then lists every budget that was
+    tried, so two methods share a table's column only if they had the same ones to choose from.
 
     Args:
         runs: The candidates.

@@ -27,9 +27,9 @@ class RunRecord:
     Attributes:
         identity: The settings that can change the result, and digests of the training images and of a user's method.
         chosen: The config keys that the user set, in any of the commands that wrote the run.
-        first_format: The version of the run folder format in which the run was started.
+        first_format: The format version of the release that started the run.
         former_defaults: For a run of an older format, the defaults of its release that differ from the current ones.
-        former_fingerprints: For a run of format 1, the fingerprint that it stored for each file, by the current one.
+        former_fingerprints: For a run of format 1, a map from each file's current fingerprint to its stored one.
         scored_on: For an older result that does not identify its evaluation images, their count and digest.
     """
 
@@ -97,7 +97,7 @@ def absolute_settings(cfg: Config) -> Settings:
 
 
 def method_files(cfg: Config) -> dict[str, str]:
-    """Return digests of a method's inputs that a result's overrides omit: a user's code, and files under the root."""
+    """Return the digests of a user's method code, and of the method's files under DATASET.ROOT, for result.json."""
     options = cfg.options
     files = {key: value for key, value in identity_of(cfg).items() if key in options and options[key].under_root}
     code = {"code": cfg.code_digest, "imports": cfg.imports_digest if cfg.first_format >= 3 else ""}
@@ -107,6 +107,7 @@ def method_files(cfg: Config) -> dict[str, str]:
 def _describe_change(key: str, old: Any, new: Any) -> str:
     if key == METHOD_CODE:  # A built-in method has an empty digest.
         return f"{key} was {old or 'built in'}, now {new or 'built in'}"
+    old, new = ("not set" if value == "" else value for value in (old, new))
     return f"{key} was {old}, now {new}"
 
 

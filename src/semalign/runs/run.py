@@ -36,6 +36,7 @@ MANIFEST = "images.json"
 RESULT = "result.json"
 CHECKPOINT = "checkpoint.pt"
 SIGNATURES = "signatures.npz"
+DASSL_RECORD = "dassl_run.json"  # marks the folder of one of Dassl's own trainers, which is not a `Run`
 
 # The files and folders that other commands derive from a run's model, and keep in its folder.
 EXPORTS = ("model.safetensors", "model.onnx")
@@ -214,18 +215,36 @@ class Run:
 
     def refusal(self, difference: str) -> SemAlignError:
         """Return the error for a command that is not this run. `difference` completes "... holds a run with"."""
-        return SemAlignError(f"{self.path} holds a run with {difference}.\nChoose another --output-dir.")
+        resume, output = (Path(last_given(self._given, key)).expanduser() for key in ("RESUME", "OUTPUT_DIR"))
+        cure = (
+            "Leave out --resume to start a new run" if self.path == resume != output else "Choose another --output-dir"
+        )
+        return SemAlignError(f"{self.path} holds a run with {difference}.\n{cure}.")
 
     def refuse_foreign_files(self) -> None:
         """Raise `SemAlignError` if the folder holds no run, but has files that a new run would overwrite."""
         if self.file(RECORD).exists():
             return
+        if self.file(DASSL_RECORD).exists():
+            raise SemAlignError(f"{self.path} holds a run of one of Dassl's own trainers. Choose another --output-dir.")
         for name in (CONFIG, SPLIT, MANIFEST, RESULT, CHECKPOINT, LABELS_FILE):
             if self.file(name).exists():
                 raise SemAlignError(
                     f"{self.file(name)} is not from a SemAlign run, and would be overwritten. "
                     "Choose another --output-dir."
                 )
+
+    def refuse_hiding_images(self, dataset: Dataset) -> None:
+        """Raise `SemAlignError` if a new run here would hide images of the dataset, as readers skip run folders."""
+        folder, root = self.path.resolve(), dataset.image_dir.resolve()
+        if self.is_started or root not in folder.parents:
+            return
+        prefix = f"{folder.relative_to(root).as_posix()}/"
+        if any(path.startswith(prefix) for path in dataset.digests):
+            raise SemAlignError(
+                f"{self.path} holds images of the dataset, and later commands would skip them if it became a run "
+                "folder. Choose another --output-dir."
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

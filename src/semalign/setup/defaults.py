@@ -22,7 +22,7 @@ from semalign.models.pretrained.hub import is_local
 from semalign.models.pretrained.input_stats import PAPER_WEIGHTS, InputStats, is_transformer, pretrained_input_stats
 
 _INPUT_KEYS = ("INPUT.SIZE", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD", "INPUT.INTERPOLATION")  # the fields of InputStats
-# These were chosen on held-out source images; docs/backbones.md has the runs.
+# These were chosen on held-out source images; docs/training.md has the runs.
 _TRANSFORMER_OPTIM = {
     "OPTIM.NAME": "adamw",
     "OPTIM.LR": 1e-5,

@@ -62,6 +62,8 @@ def run_config(
     stored = run.settings_for(options)
     # The run has decided these keys already, so `auto` stands for what it decided.
     decided = {key for key in stored if options[key].depends_on_data or key == "DATASET.PROTOCOL"}
+    if last_given(layers, "DATASET.TABLE"):  # A table takes the place of the layout.
+        decided.discard("DATASET.LAYOUT")
     given = [{key: value for key, value in each.items() if not (key in decided and value == AUTO)} for each in layers]
     cfg = build_config(*given, more_options=more_options, stored=stored, defaults=defaults)
     log_stored_choices(cfg, run)

@@ -1,6 +1,6 @@
 """Read and validate a sweep's YAML file, and draw the points of its random search.
 
-docs/reproducing.md describes the file, and docs/comparing.md its `random`, `sources` and `references`.
+docs/reproducing.md describes the file.
 """
 
 import math

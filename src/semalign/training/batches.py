@@ -135,9 +135,11 @@ class Batches:
     def _sampler(self, domains: list[list[Item]], batch_size: int, min_per_group: int) -> DomainSampler[Item]:
         per_group = batch_size // self.groups
         if per_group < min_per_group:
+            can_pool = self.groups > 1 and not self._method.needs_domains
             raise SemAlignError(
-                f"A batch of {count_of(batch_size, 'image')} is too small to share among {self.groups} groups. Raise "
-                f"its BATCH_SIZE to {min_per_group * self.groups}, or set DATALOADER.TRAIN_X.SAMPLER RandomSampler."
+                f"A batch of {count_of(batch_size, 'image')} is too small for {count_of(self.groups, 'group')}. "
+                f"Raise its BATCH_SIZE to {min_per_group * self.groups}"
+                + (", or set DATALOADER.TRAIN_X.SAMPLER RandomSampler." if can_pool else ".")
             )
         if batch_size % self.groups:
             logger.info(

@@ -18,7 +18,7 @@ from semalign.utils.seeding import derive_seed, seed_everything
 
 
 class Loop:
-    """Trains a method step by step, and can be stopped and resumed between any two steps.
+    """Trains a method step by step. Its `state_dict` holds all that is needed to resume from the current step.
 
     Attributes:
         method: The method that is trained.

@@ -118,6 +118,7 @@ class Trainer:
         self.engine = engine
         self.run = Run(cfg.OUTPUT_DIR, [cfg.values])
         self.run.refuse_foreign_files()
+        self.run.refuse_hiding_images(dataset)
         self.earlier = Run.first_of(cfg.OUTPUT_DIR, cfg.RESUME, given=[cfg.values])
         if self.earlier:
             dataset = resuming.restore_dataset(self.earlier, dataset, DataRequest.from_config(cfg))
@@ -206,7 +207,7 @@ class Trainer:
 
     def run_epoch(self) -> None:
         """Train for the rest of the current epoch, and save a checkpoint."""
-        if self.earlier and not self._has_trained:  # These files describe a model that is about to change, or is gone.
+        if self.earlier and not self._has_trained:  # Training makes any earlier result, export or figure out of date.
             self.run.move_to_outdated([RESULT, *EXPORTS, *FIGURES])
         self._has_trained = True
         finished_epochs = len(self.loop.history)

@@ -99,7 +99,7 @@ def test_a_split_named_as_the_target_is_refused_with_a_layout_that_works(own_ima
 def test_a_test_folder_without_classes_is_not_trained_on(own_images, said):
     dataset = read(move_into(own_images, lambda domain, name, _: f"train/{name}" if domain == "a" else "test"))
     assert (len(dataset.train + dataset.val), dataset.test) == (18, [])
-    assert "neither trained on nor scored: 54" in said()
+    assert "Ignoring 54 test images without a label" in said()
 
 
 def test_a_test_folder_among_the_domains_is_not_trained_on_by_default(own_images):
@@ -168,7 +168,7 @@ def test_files_that_are_not_images_and_broken_links_are_counted_and_named(own_im
     (own_images / "a/cat/notes.txt").write_text("x")
     result = train(own_images, tmp_path / "run")
     assert (result["passed_over"], result["split"]["unlabeled"]) == (2, 36)
-    assert "2 (a/owl/drawing.svg, e)" in said()
+    assert "are broken links: a/owl/drawing.svg, e." in said()
     run("check", "--root", own_images)
     assert "No problems found" not in said()
 
@@ -179,7 +179,7 @@ def test_check_shows_counts_and_prompts(images, said):
     assert ["a", "cat", "2", "4", "0", "0"] in lines
     assert ["d", "fox", "0", "0", "0", "6"] in lines
     assert ["dog", "itap", "of", "a", "dog."] in lines
-    assert lines[-1] == ["No", "faults."]
+    assert lines[-1] == ["No", "problems", "found."]
 
 
 def test_check_finds_unreadable_files_and_duplicates_in_another_format(own_images, said):
@@ -188,5 +188,5 @@ def test_check_finds_unreadable_files_and_duplicates_in_another_format(own_image
     with pytest.raises(SemAlignError, match=r"1 image cannot be read"):
         run("check", "--root", own_images, "--target-domains", "d")
     lines = [line.split() for line in said().splitlines()]
-    assert ["a/cat/0.png", "left", "out:", "it", "is", "also", "d/cat/copy.bmp"] in lines
+    assert ["a/cat/0.png", "left", "out:", "duplicate", "of", "d/cat/copy.bmp"] in lines
     assert any(line[:2] == ["b/dog/2.png", "empty,"] for line in lines)

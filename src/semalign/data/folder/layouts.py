@@ -256,7 +256,7 @@ def _unexpected_layout(root: Path, expected: str, found: str) -> SemAlignError:
     return SemAlignError(
         f"Unexpected layout in {root}. Expected: {expected}  Found: {found}\n"
         "If that file is misplaced, move it. Otherwise give a root one level up or down, describe the levels with "
-        "DATASET.LAYOUT, or list the images with --table."
+        "DATASET.LAYOUT, or list the images with --table. For a benchmark, add --dataset."
     )
 
 

@@ -165,6 +165,7 @@ def _log_summary(contents: FolderContents, class_names: list[str]) -> None:
         f"Classes: {join_names(class_names, 40)}",
     ]
     if contents.layout:
-        lines.append(f"The folders are read as {contents.layout}. If that is wrong, set DATASET.LAYOUT.")
+        ignored = ", where 'any' is a level whose names are ignored" if "any" in contents.layout.split("/") else ""
+        lines.append(f"The folders are read as {contents.layout}{ignored}. If that is wrong, set DATASET.LAYOUT.")
     logger.info("\n".join(lines))
     warn_about_non_images(contents.root, contents.non_images)

@@ -31,7 +31,8 @@ from semalign.utils.log import logger
 class SemAlign(Method):
     """FixMatch with a stochastic head, and features that are aligned with text embeddings of the class names.
 
-    It adds FullMatch's two losses, to use the classes and images that FixMatch ignores, and three style augmentations.
+    It adds three style augmentations, and FullMatch's two losses. Those also learn from the probabilities of the
+    classes other than the pseudo-label, and from the images that are not confident enough for FixMatch.
 
     Attributes:
         restyle: The extra augmentations, or None if they are off.
@@ -80,7 +81,8 @@ class SemAlign(Method):
         ),
         "RFR_ALPHA": Option(
             0.9,
-            "Weight of the text embedding in a refined prototype. The rest goes to the autoencoder's output.",
+            "Weight of the text embedding in the residual feature refinement (RFR) of a prototype. The rest goes to "
+            "the autoencoder's output.",
             minimum=0,
             maximum=1,
         ),
@@ -220,6 +222,7 @@ class SemAlign(Method):
 
 
 def _scaled(batch: Batch, means: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Bring means over the whole batch to the scale of FixMatch's losses, which are sums over the domains."""
     return {name: batch.scale * mean for name, mean in means.items()}
 
 
