@@ -59,6 +59,7 @@ def test_a_message_is_printed_once_as_the_user_says_and_always_logged(users_logg
     assert (tmp_path / "log.txt").read_text() == BOTH
 
 
+@pytest.mark.slow
 def test_a_users_file_handler_gets_all_that_a_run_logs(users_logger, images, tmp_path, capsys):
     handler = logging.FileHandler(tmp_path / "mine.txt")
     users_logger.addHandler(handler)
@@ -73,6 +74,7 @@ def test_a_users_file_handler_gets_all_that_a_run_logs(users_logger, images, tmp
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+@pytest.mark.slow
 def test_only_a_command_tunes_the_allocator(images, tmp_path, monkeypatch):
     monkeypatch.setattr(allocator, "_may_tune", False)
     with mock.patch.object(allocator, "ctypes") as ctypes:

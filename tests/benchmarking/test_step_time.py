@@ -8,6 +8,8 @@ from support import TINY, pairs, refusal, run
 
 from semalign.benchmarking.step_time import read_steps, time_command
 
+pytestmark = pytest.mark.slow
+
 LOG = """\
 epoch [1/2] batch [2/4] time 1.000 (5.000) data 0.000 (1.000) loss 1.0
 epoch [1/2] batch [4/4] time 1.000 (3.500) data 0.000 (0.750) loss 1.0

@@ -22,6 +22,8 @@ from support import (
 import semalign
 from semalign.runs.run import Run
 
+pytestmark = pytest.mark.slow
+
 SHORT = {key: value for key, value in TINY.items() if key != "DATASET.NAME"} | {"TRAIN.MAX_STEPS": 1}
 SETTINGS = {"train": SHORT, "fit": QUICK_FIT}
 both_commands = pytest.mark.parametrize("command", ["train", "fit"])

@@ -8,6 +8,8 @@ from importlib.metadata import version
 import pytest
 from support import REPOSITORY, spawn
 
+pytestmark = pytest.mark.slow
+
 TOOLS = sorted(path.stem for path in REPOSITORY.glob("tools/[a-z]*.py"))
 
 

@@ -96,6 +96,7 @@ def system_error(number):
 @every_cache
 @pytest.mark.parametrize("use_cache", [True, False])
 @pytest.mark.parametrize("change", ["replaced", "emptied", "removed"])
+@pytest.mark.slow
 def test_a_file_that_changes_after_its_digest_is_refused_and_poisons_nothing(dataset, compute, use_cache, change):
     expected, path = compute(dataset, False), dataset.image_dir / VICTIM
     original = path.read_bytes()
@@ -140,6 +141,7 @@ def damaged_versions(content, rng):
 
 
 @every_cache
+@pytest.mark.slow
 def test_a_cache_that_is_cut_or_partly_zeroed_is_computed_again(dataset, caches, compute):
     expected, rng = compute(dataset), np.random.default_rng(0)
     stored = {path: path.read_bytes() for path in caches.rglob("*.*") if path.suffix in (".u8", ".json", ".sqlite")}
@@ -220,6 +222,7 @@ def test_a_decoder_that_runs_out_of_memory_stops_the_command(dataset, error):
 
 @every_cache
 @pytest.mark.parametrize("number", [errno.EIO, errno.EACCES])
+@pytest.mark.slow
 def test_a_transient_error_is_not_cached(dataset, compute, number):
     expected = compute(dataset, False)
     with failing(system_error(number)):

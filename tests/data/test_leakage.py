@@ -51,6 +51,7 @@ def _memorising_features(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("form", COPY_FORMS)
+@pytest.mark.slow
 def test_duplicates_of_the_target_among_the_sources_are_left_out_and_listed(root, tmp_path, said, form):
     for number in range(6):
         save_copy(root / f"d/cat/{number}.png", root / ["a/cat", "b/unlabeled"][number % 2] / f"leak{number}", form)
@@ -68,6 +69,7 @@ def test_exact_treats_only_equal_bytes_as_duplicates(root):
 
 
 @pytest.mark.parametrize("model", ["fit", "fit/model.safetensors", "train", "second"])
+@pytest.mark.slow
 def test_a_model_recognises_resized_training_images_when_their_files_have_gone(root, tmp_path, model):
     quick_fit(root, tmp_path / "fit", settings=ON_D), run("export", tmp_path / "fit")
     train(root, tmp_path / "train", ON_D, base=SHORT)
@@ -94,6 +96,7 @@ def randomly_labeled(root, places, images=60):
 
 @pytest.mark.parametrize("places", [[("a", "first"), ("a", "second")], [("a", "x"), ("b", "x")]])
 @pytest.mark.usefixtures("_memorising_features")
+@pytest.mark.slow
 def test_cross_validation_keeps_duplicates_in_one_fold(tmp_path, places):
     root = randomly_labeled(tmp_path / "images", places)
 
@@ -144,6 +147,7 @@ def patients(root, folder_of, count=24):
     [("patient_id", {}), ("who", {"DATASET.GROUP": "who"}), (None, {"DATASET.LAYOUT": "class/group"})],
 )
 @pytest.mark.usefixtures("_memorising_features")
+@pytest.mark.slow
 def test_a_group_stays_on_one_side_of_the_held_out_split_and_of_the_folds(tmp_path, column, settings):
     root = tmp_path / "images"
     rows = patients(root, lambda label, patient: "all" if column else f"{label}/P{patient}")
@@ -163,6 +167,7 @@ def test_a_group_stays_on_one_side_of_the_held_out_split_and_of_the_folds(tmp_pa
 
 @pytest.mark.parametrize("column", ["patient_id", "case"])
 @pytest.mark.parametrize("scored", [["P00"], ["P00", "P01"]])
+@pytest.mark.slow
 def test_a_table_of_a_few_patients_is_checked_against_the_runs_groups(tmp_path, column, scored):
     root, header = tmp_path / "images", f"path,{column},label"
     rows = patients(root, lambda *_: "all", count=6)
@@ -209,6 +214,7 @@ def test_a_patient_of_the_target_leaves_the_sources_and_one_that_was_trained_on_
         ("split", "train", "ood_test"),
     ],
 )
+@pytest.mark.slow
 def test_reserved_rows_are_scored_and_never_trained_on(root, tmp_path, column, trained, reserved):
     files = sorted(path.relative_to(root) for path in root.rglob("*.png"))
     rows = [(path, path.parent.name, reserved if path.parts[0] == "d" else trained) for path in files]
@@ -216,6 +222,7 @@ def test_reserved_rows_are_scored_and_never_trained_on(root, tmp_path, column, t
     assert result["scored_on"]["images"] == 20 and '"d/' not in (tmp_path / "run/split.json").read_text()
 
 
+@pytest.mark.slow
 def test_hidden_and_held_out_labels_affect_only_the_metrics(root, tmp_path):
     """The split file fixes the labeled images, and then every other label is changed."""
     task = ON_D | {"DATASET.NUM_LABELED": 8, "DATASET.SPLIT_DIR": tmp_path / "splits"}
@@ -241,6 +248,7 @@ def test_hidden_and_held_out_labels_affect_only_the_metrics(root, tmp_path):
     assert len({(tmp_path / name / "fit/suggestions.csv").read_text() for name in ("true", "changed")}) == 1
 
 
+@pytest.mark.slow
 def test_an_export_on_its_own_says_in_the_result_and_in_every_table_that_overlap_is_unknown(root, tmp_path, said):
     train(root, tmp_path / "first", ON_D, base=SHORT)
     run("export", tmp_path / "first")
@@ -264,6 +272,7 @@ def test_an_export_on_its_own_says_in_the_result_and_in_every_table_that_overlap
     assert said().splitlines()[-1].endswith(",True")
 
 
+@pytest.mark.slow
 def test_another_models_export_in_a_runs_folder_is_not_taken_for_its_own(root, tmp_path):
     train(root, tmp_path / "first", ON_D, base=SHORT)
     train(root, tmp_path / "second", {"DATASET.TARGET_DOMAINS": "a"}, base=SHORT)

@@ -8,6 +8,8 @@ from support import ENGINES, evaluate, make_folder, refusal, run, scores, train,
 
 from semalign.evaluation.stored_model import StoredModel
 
+pytestmark = pytest.mark.slow
+
 
 def table_of(root, path, pattern="*/*/*.png", swap=None):
     """Write a table of the images below `root`, labeled by their folders, with the class names in `swap` replaced."""

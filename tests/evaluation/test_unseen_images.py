@@ -26,6 +26,7 @@ def test_target_images_in_a_source_are_left_out_and_counted(own_images, tmp_path
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_no_image_is_in_two_splits_wherever_its_duplicates_lie(tmp_path, seed):
     rng, root = random.Random(seed), make_folder(tmp_path, "abd", each=10)
     originals = sorted(path.relative_to(root) for path in root.rglob("*.png"))
@@ -63,6 +64,7 @@ def without_target(tmp_path):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_eval_only_leaves_out_training_images_whatever_they_are_called(without_target, said, engine):
     root, folder = without_target
     evaluate(folder, "DATASET.VAL_PERCENT", 0.5, engine=engine)
@@ -82,6 +84,7 @@ def test_a_former_source_with_nothing_unseen_is_refused(trained):
     assert "has trained on every image of a" in refusal(evaluate, trained, "--target-domains", "a")
 
 
+@pytest.mark.slow
 def test_a_benchmarks_former_source_is_scored_on_what_was_held_out(miniatures, tmp_path, said):
     train(
         miniatures, tmp_path, {"DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
@@ -93,6 +96,7 @@ def test_a_benchmarks_former_source_is_scored_on_what_was_held_out(miniatures, t
 @pytest.mark.parametrize(
     ("domains", "classes", "total"), [("ab", ["cat", "dog", "fox"], 60), (".", ["dog"], 10), ("x", ["cat", "fox"], 20)]
 )
+@pytest.mark.slow
 def test_a_new_labeled_folder_is_scored_whole_and_may_lack_classes(
     without_target, tmp_path, said, domains, classes, total
 ):
@@ -112,6 +116,7 @@ def test_the_classes_of_a_new_folder_go_by_their_names(images, trained, tmp_path
     assert "also has owl" in refusal(evaluate, trained, "--root", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_run_on_a_table_scores_a_new_folder(own_images, tmp_path, said):
     rows = [f"{path.relative_to(own_images)},{path.parts[-2]},{path.parts[-3]}" for path in own_images.glob("?/*/*")]
     (own_images / "labels.csv").write_text("\n".join(["path,label,domain", *rows]))
@@ -120,6 +125,7 @@ def test_a_run_on_a_table_scores_a_new_folder(own_images, tmp_path, said):
     assert "* total: 15\n" in said()
 
 
+@pytest.mark.slow
 def test_a_target_image_added_later_that_was_trained_on_is_not_scored(own_images, tmp_path):
     train(own_images, tmp_path / "run")
     split = (tmp_path / "run/split.json").read_text()

@@ -18,6 +18,8 @@ from semalign.models.backbone import Backbone, BackboneSpec
 from semalign.models.classifier import Classifier
 from semalign.models.heads import Readout
 
+pytestmark = pytest.mark.slow
+
 FIGURES = {"curves", "augmentations", "tsne", "prototypes", "gradcam", "confusion"}
 
 

@@ -72,6 +72,7 @@ def test_lda_matches_scikit_learn_at_the_same_shrinkage():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_label_propagation_beats_the_probe_and_only_correct_class_names_get_weight(seed):
     world = World(seed)
     sources = world.sources(1)

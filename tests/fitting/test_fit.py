@@ -32,6 +32,8 @@ from semalign.fitting.config import DEFAULT_BACKBONE, fit_config
 from semalign.fitting.features import FeatureExtractor
 from semalign.fitting.zero_shot import embed_class_names
 
+pytestmark = pytest.mark.slow
+
 STUDENT = {"MODEL.BACKBONE.PRETRAINED": False, "INPUT.SIZE": 16, "INPUT.CUTOUT_LEN": 4, "TRAIN.MAX_STEPS": 40}
 
 

@@ -18,6 +18,7 @@ import semalign
 from semalign.models.classifier import Classifier
 
 
+@pytest.mark.slow
 def test_train_from_python_is_the_command(images, trained, tmp_path):
     model = semalign.train(images, tmp_path, target_domains=["d"], settings=STUDY | {"OPTIM.MAX_EPOCH": 6})
     assert same_weights(tmp_path, trained)
@@ -43,6 +44,7 @@ def test_an_earlier_epoch(images, trained):
     assert early.probability != last.probability == semalign.load(trained).predict(early.path)[0].probability
 
 
+@pytest.mark.slow
 def test_the_command_needs_only_the_run_folder_and_goes_on_past_a_bad_file(own_images, tmp_path, monkeypatch):
     train(own_images, tmp_path / "run", {"OPTIM.MAX_EPOCH": 6})
     shutil.copytree(own_images / "d/fox", tmp_path / "new")
@@ -57,6 +59,7 @@ def test_the_command_needs_only_the_run_folder_and_goes_on_past_a_bad_file(own_i
     assert (ended.returncode, ended.stderr.count("\n"), "empty.jpg" in ended.stderr) == (1, 1, True)
 
 
+@pytest.mark.slow
 def test_top_k_and_names_that_stay_text(tmp_path, said):
     root = make_folder(tmp_path / "images", classes=["=1+1", 'a,"b"', "007"])
     train(root, tmp_path / "run")
@@ -78,6 +81,7 @@ def test_safetensors_stands_alone(images, trained, tmp_path):
 
 
 @pytest.mark.parametrize(("trainer", "backbone"), [("SemAlign", "test_resnet"), ("FixMatch", "test_vit")])
+@pytest.mark.slow
 def test_onnxruntime_gives_torchs_predictions_at_any_batch_size(images, tmp_path, trainer, backbone):
     train(images, tmp_path, {"TRAINER.NAME": trainer, "MODEL.BACKBONE.NAME": backbone, "INPUT.SIZE": 32})
     run("export", tmp_path, "--format", "onnx")
@@ -142,6 +146,7 @@ def save_in_awkward_formats(image, folder):
 
 
 @pytest.mark.parametrize("changes", [{}, {"INPUT.FIT": "crop", "INPUT.VALUE_RANGE": (0, 65535)}])
+@pytest.mark.slow
 def test_the_guides_onnx_recipe_gives_predicts_probabilities(images, tmp_path, monkeypatch, changes):
     monkeypatch.chdir(tmp_path)
     train(images, tmp_path / "output/run", changes | {"INPUT.SIZE": (16, 24)})

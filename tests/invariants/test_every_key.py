@@ -23,6 +23,8 @@ from semalign.models.timm_networks import create_network
 from semalign.runs.run import Run
 from semalign.setup.resolve import options_of
 
+pytestmark = pytest.mark.slow
+
 IS_LONG = not settings().derandomize
 SMALL = {
     "DATASET.NAME": "SSDGFolder",

@@ -44,6 +44,8 @@ from semalign.errors import SemAlignError
 from semalign.evaluation.evaluator import Evaluation
 from semalign.runs.run import Run
 
+pytestmark = pytest.mark.slow
+
 CLASSES, DOMAINS, TARGET = ["cat", "dog"], "abd", "d"
 TRAINING = OWN | {"TRAINER.NAME": "ERM", "OPTIM.MAX_EPOCH": 2, "TRAIN.EPOCH_STEPS": 2, "DATALOADER.NUM_WORKERS": 0}
 FIT_FLAGS = {

@@ -61,6 +61,7 @@ def methods(tmp_path_factory):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("name", "resumes_at"), [("Remembering", 5), ("Forgetting", 3)])
+@pytest.mark.slow
 def test_state_resumes_exactly(images, methods, tmp_path, name, resumes_at, engine):
     changes = {"TRAINER.NAME": f"{methods}:{name}", "TRAIN.CHECKPOINT_SECONDS": 1e-9}
     train(images, tmp_path / "whole", changes)
@@ -72,6 +73,7 @@ def test_state_resumes_exactly(images, methods, tmp_path, name, resumes_at, engi
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_freematch_learns_and_resumes(images, tmp_path, engine):
     changes = {"TRAINER.NAME": "FreeMatch", "OPTIM.MAX_EPOCH": 12}
     changes |= {"TRAINER.FREEMATCH.MOMENTUM": 0.9, "TRAINER.FREEMATCH.DECAY": 0.8}
@@ -102,6 +104,7 @@ def test_a_statistic_counts_as_it_was_in_its_step():
     assert meter.summary()["running"] == 1
 
 
+@pytest.mark.slow
 def test_the_teacher_is_what_is_stored(images, methods, tmp_path):
     train(images, tmp_path, {"TRAINER.NAME": f"{methods}:Remembering"})
     state, classifier = read_checkpoint(tmp_path)["method"], semalign.load(tmp_path).classifier
@@ -113,6 +116,7 @@ def test_the_teacher_is_what_is_stored(images, methods, tmp_path):
 
 
 @pytest.mark.parametrize("decay", [0, 0.6, 0.999, 1])
+@pytest.mark.slow
 def test_the_teacher_is_the_weighted_mean_of_the_students_so_far(decay):
     cfg = config("", {"TRAINER.NAME": "ERM"})
     student = find_method("ERM")(build_backbone(cfg), ["cat", "dog"], cfg).double()
@@ -131,6 +135,7 @@ def test_the_teacher_is_the_weighted_mean_of_the_students_so_far(decay):
 
 
 @pytest.mark.parametrize("changes", [{}, {"DATASET.ALL_AS_UNLABELED": True}, {"DATASET.NUM_LABELED": -1}])
+@pytest.mark.slow
 def test_indices_name_the_images_of_a_batch(images, tmp_path, changes):
     changes = changes | {"TRAINER.NAME": "StyleMatch", "DATASET.TARGET_DOMAINS": "d", "OUTPUT_DIR": tmp_path}
     cfg = config(images, changes)

@@ -110,6 +110,7 @@ def test_semaligns_step_against_its_equations():
         ("APPLY_ANL", "adaptive_negative"),
     ],
 )
+@pytest.mark.slow
 def test_each_switch_removes_its_term_alone(switch, term):
     (whole, batch), (ablated, _) = semalign_and_batch(), semalign_and_batch({switch: False})
     assert whole.step(batch).losses.keys() - ablated.step(batch).losses.keys() == {term}
@@ -127,6 +128,7 @@ def test_each_switch_removes_its_term_alone(switch, term):
         ("K_PER_DOMAIN", True, "entropy_meaning"),
     ],
 )
+@pytest.mark.slow
 def test_each_open_choice_has_an_effect(key, value, term):
     def loss_with(changes):
         method, batch = semalign_and_batch(changes)
@@ -167,6 +169,7 @@ def test_keep_rate_pseudo_label_accuracy_and_edu_count_unlabeled_images_only():
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("benchmark", BENCHMARKS.values(), ids=lambda each: each.key)
 @pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.slow
 def test_every_trainer_on_every_benchmark_under_both_engines(miniatures, tmp_path, trainer, benchmark, engine):
     changes = confident(trainer) | {"DATASET.NAME": benchmark.name, "DATASET.TARGET_DOMAINS": benchmark.domains[0]}
     changes |= {"DATASET.NUM_LABELED": 3 * benchmark.num_classes, "TRAIN.MAX_STEPS": 2}
@@ -181,6 +184,7 @@ def test_every_trainer_on_every_benchmark_under_both_engines(miniatures, tmp_pat
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("sources", ["a", "ab", "abcef"])
 @pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.slow
 def test_two_classes_any_number_of_sources_and_a_small_domain(tmp_path, adain_weights, trainer, sources, engine):
     root = make_folder(tmp_path / "images", sources + "d", ["cat", "dog"], each=3)
     (root / "weights").symlink_to(adain_weights)
@@ -188,6 +192,7 @@ def test_two_classes_any_number_of_sources_and_a_small_domain(tmp_path, adain_we
     assert 0 < train(root, tmp_path / "run", changes, engine=engine)["history"][0]["loss"] < math.inf
 
 
+@pytest.mark.slow
 def test_fbcsa_where_a_domain_lacks_a_class(own_images, tmp_path):
     shutil.rmtree(own_images / "a/cat")
     assert 0 < train(own_images, tmp_path / "run", confident("FBCSA"))["history"][-1]["loss_conformity"] < math.inf
@@ -202,6 +207,7 @@ def test_fbcsa_gives_a_missing_class_the_other_domains_prototype():
     torch.testing.assert_close(method.prototypes[0, 0], method.prototypes[1, 0])
 
 
+@pytest.mark.slow
 def test_adains_weights_are_needed_for_style_alone(own_images, tmp_path):
     (own_images / "weights").unlink()
     assert "semalign download adain" in refusal(train, own_images, tmp_path / "v1", {"TRAINER.NAME": "StyleMatch"})
@@ -216,6 +222,7 @@ def invert(paths):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.slow
 def test_no_target_image_changes_the_weights(own_images, tmp_path, trainer, engine):
     changes = confident(trainer) | {"OPTIM.MAX_EPOCH": 1}
     train(own_images, tmp_path / "before", changes, engine=engine)
@@ -226,6 +233,7 @@ def test_no_target_image_changes_the_weights(own_images, tmp_path, trainer, engi
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.slow
 def test_no_true_label_of_an_unlabeled_image_changes_the_weights(images, tmp_path, monkeypatch, trainer):
     changes = confident(trainer) | {"OPTIM.MAX_EPOCH": 1}
     honest = train(images, tmp_path / "honest", changes)
@@ -239,6 +247,7 @@ def test_no_true_label_of_an_unlabeled_image_changes_the_weights(images, tmp_pat
 
 
 @pytest.mark.parametrize("trainer", ["ERM", "FixMatch"])
+@pytest.mark.slow
 def test_erm_alone_never_sees_an_unlabeled_image(own_images, tmp_path, trainer):
     train(own_images, tmp_path / "before", {"TRAINER.NAME": trainer})
     invert(own_images / item.path for item in read_dataset(config(own_images)).split.unlabeled)
@@ -247,6 +256,7 @@ def test_erm_alone_never_sees_an_unlabeled_image(own_images, tmp_path, trainer):
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.slow
 def test_bf16_follows_fp32(images, tmp_path, trainer):
     changes = {"TRAINER.NAME": trainer, "TRAIN.MAX_STEPS": 1, "INPUT.SIZE": 32}
     full, half = (train(images, tmp_path / each, changes | {"TRAIN.PRECISION": each}) for each in ("auto", "bf16"))
@@ -255,6 +265,7 @@ def test_bf16_follows_fp32(images, tmp_path, trainer):
     assert full["history"][0]["loss"] != half["history"][0]["loss"]
 
 
+@pytest.mark.slow
 def test_bf16_is_refused_where_torch_gets_its_gradients_wrong(images, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     changes = {"TRAIN.PRECISION": "bf16", "TRAIN.MAX_STEPS": 1}
@@ -263,6 +274,7 @@ def test_bf16_is_refused_where_torch_gets_its_gradients_wrong(images, tmp_path, 
     assert train(images, tmp_path / "run", changes | {"INPUT.SIZE": (16, 17)})["precision"] == "bf16"
 
 
+@pytest.mark.slow
 def test_a_method_adds_to_its_result_and_its_check(images, tmp_path, said):
     (tmp_path / "noted.py").write_text(
         "from semalign.methods.fixmatch import FixMatch\n"

@@ -15,6 +15,7 @@ from semalign.setup.build import build_backbone
 PRETRAINED = {"MODEL.BACKBONE.NAME": "resnet18", "MODEL.BACKBONE.PRETRAINED": True}
 
 
+@pytest.mark.slow
 def test_a_hugging_face_resnet_gives_its_own_features(tmp_path):
     from transformers import ResNetConfig, ResNetForImageClassification
 
@@ -38,6 +39,7 @@ def test_missing_and_unexpected_tensors_are_counted_and_named(tmp_path):
     assert "1 missing tensor (bn1.bias) and 2 unexpected tensors (one, two)" in message
 
 
+@pytest.mark.slow
 def test_without_the_network_the_model_and_the_key_are_named(images, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -54,6 +56,7 @@ def test_a_misspelt_backbone():
 
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext", "mobilenetv3_small_050"])
 @pytest.mark.parametrize("trainer", ["SemAlign", "FBCSA"])
+@pytest.mark.slow
 def test_any_timm_backbone_with_text_of_another_width(images, tmp_path, name, trainer):
     np.save(tmp_path / "text.npy", np.eye(3, 10))
     changes = {"MODEL.BACKBONE.NAME": name, "INPUT.SIZE": 32, "TRAIN.MAX_STEPS": 2, "TRAINER.NAME": trainer}
@@ -68,6 +71,7 @@ def normalization(changes):
     return images.PIXEL_MEAN, images.PIXEL_STD
 
 
+@pytest.mark.slow
 def test_a_backbone_brings_its_own_mean_and_deviation(images, tmp_path):
     halves, imagenets = (0.5, 0.5, 0.5), ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     assert normalization({"MODEL.BACKBONE.NAME": "resnet18"}) == imagenets
@@ -108,6 +112,7 @@ def test_every_dinov2_in_timm_takes_224_px(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["test_vit", "vit_small_patch14_reg4_dinov2"])
+@pytest.mark.slow
 def test_a_local_copy_of_timms_weights_is_resized_as_timm_does_it(tmp_path, name):
     file = tmp_path / "model.safetensors"
     save_file(create_network(name, (224, 224)).state_dict(), file)
@@ -123,6 +128,7 @@ def test_a_local_copy_of_timms_weights_is_resized_as_timm_does_it(tmp_path, name
         ("resnet18 convnext_atto seresnet50 resnest14d resnet50_clip convformer_s18", "sgd"),
     ],
 )
+@pytest.mark.slow
 def test_self_attention_decides_the_optimizer_and_channel_attention_or_pooling_does_not(names, optimizer):
     state = torch.get_rng_state()
     known = list(filter(timm.is_model, names.split()))  # older releases of timm have no NaFlex
@@ -131,6 +137,7 @@ def test_self_attention_decides_the_optimizer_and_channel_attention_or_pooling_d
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_truncated_weights_in_the_hubs_cache_are_named(images, tmp_path, monkeypatch):
     model = tmp_path / "hub/models--microsoft--resnet-18"
     for path, content in [("refs/main", "0" * 40), (f"snapshots/{'0' * 40}/model.safetensors", "cut")]:

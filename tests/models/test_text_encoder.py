@@ -70,6 +70,7 @@ def test_the_embeddings_of_upper_case_that_an_earlier_release_cached_are_not_use
     assert torch.equal(upper, lower)
 
 
+@pytest.mark.slow
 def test_text_is_encoded_once_and_a_cold_cache_changes_no_result(tiny_clip, images, tmp_path, said, monkeypatch):
     monkeypatch.setenv("SEMALIGN_CACHE", str(tmp_path / "cache"))
     changes = {"TRAINER.SEMALIGN.PROTOTYPES": "text", "TRAINER.SEMALIGN.TEXT_ENCODER": tiny_clip[0]}
@@ -106,6 +107,7 @@ def minilm():
     return model
 
 
+@pytest.mark.slow
 def test_a_real_sentence_encoder_embeds_similar_classes_close_together(minilm):
     rows = class_embeddings(minilm, class_prompts(["dog", "puppy", "guitar"], TEMPLATES, ""))
     assert rows.shape == (3, 384)
@@ -149,6 +151,7 @@ def test_shuffled_and_random_prototypes(tmp_path):
     assert torch.allclose(prototypes("random") @ prototypes("random").T, torch.eye(5), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_names_that_the_encoder_cannot_tell_apart_are_refused(tiny_clip, tmp_path):
     root = make_folder(tmp_path / "images", classes=["猫", "鸭", "fox"])
     changes = {"TRAINER.SEMALIGN.PROTOTYPES": "text", "TRAINER.SEMALIGN.TEXT_ENCODER": tiny_clip[0]}
@@ -157,6 +160,7 @@ def test_names_that_the_encoder_cannot_tell_apart_are_refused(tiny_clip, tmp_pat
     assert train(root, tmp_path / "run", changes | {"TRAINER.SEMALIGN.DESCRIPTIONS": tmp_path / "words.yaml"})
 
 
+@pytest.mark.slow
 def test_training_leaves_the_callers_generators_and_logging_as_they_were(tiny_clip, images, tmp_path, monkeypatch):
     import transformers
 

@@ -36,7 +36,7 @@ from semalign.reports.columns import read_report
 from semalign.setup.dassl_config import given_and_defaults
 from semalign.setup.resolve import build_config
 
-pytestmark = needs_dassl
+pytestmark = [needs_dassl, pytest.mark.slow]
 PACS = TINY | {"DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
 
 

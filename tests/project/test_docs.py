@@ -27,6 +27,7 @@ def examples(name, language):
     return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_example_of_a_new_method_runs_in_a_sweep_and_is_reported(miniatures, tmp_path):
     (tmp_path / "soft_match.py").write_text(examples("adding-a-method.md", "python")[0])
     (tmp_path / "soft_match.yaml").write_text(examples("adding-a-method.md", "yaml")[0])
@@ -38,6 +39,7 @@ def test_the_example_of_a_new_method_runs_in_a_sweep_and_is_reported(miniatures,
 
 
 @pytest.mark.parametrize(("name", "runs"), [("adding-a-method.md", 6 * 4), ("reproducing.md", 7 * 8)])
+@pytest.mark.slow
 def test_a_guides_sweep_for_selection_is_sound(name, runs, tmp_path, monkeypatch, said):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "soft_match.py").write_text(examples("adding-a-method.md", "python")[0])
@@ -46,6 +48,7 @@ def test_a_guides_sweep_for_selection_is_sound(name, runs, tmp_path, monkeypatch
     assert f"\n{runs} runs\n" in said()
 
 
+@pytest.mark.slow
 def test_every_command_of_the_guide_to_own_images_runs(tiny_clip, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("semalign.fitting.config.DEFAULT_BACKBONE", str(tiny_clip[0]))

@@ -23,6 +23,7 @@ def test_the_import_contracts_hold():
     assert " 0 broken" in linted.stdout
 
 
+@pytest.mark.slow
 def test_loading_and_predicting_import_nothing_that_training_or_reporting_needs(images, trained, tmp_path):
     quick_fit(images, tmp_path / "fit")
     run("export", trained, "--output", tmp_path / "model.safetensors")

@@ -5,7 +5,10 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from support import REPOSITORY, STUDY, pairs
+
+pytestmark = pytest.mark.slow
 
 
 def test_from_a_wheel_outside_the_checkout_train_finds_the_shipped_configs(images, tmp_path):

@@ -222,6 +222,7 @@ def sweep_on(root, folder, seeds):
     return [train(root, folder / target, changes, base=TINY)["accuracy"] for target, changes in runs]
 
 
+@pytest.mark.slow
 def test_each_folder_is_one_column_named_for_it_with_its_own_seeds(tmp_path, said):
     leaves, pets = (make_folder(tmp_path / name, "abc", seed=seed) for seed, name in enumerate(["leaves", "pets"]))
     shutil.rmtree(pets / "a/cat")  # so that its runs differ in their labels, groups and balance
@@ -236,6 +237,7 @@ def test_each_folder_is_one_column_named_for_it_with_its_own_seeds(tmp_path, sai
     assert "Targets: b." in said()
 
 
+@pytest.mark.slow
 def test_two_folders_with_the_same_name_get_separate_columns(tmp_path, said):
     for seed in (1, 2):
         sweep_on(make_folder(tmp_path / str(seed) / "images", "abc", seed=seed), tmp_path / f"runs/{seed}", [seed])
@@ -350,6 +352,7 @@ def seeds_by_title(*folders):
     return {column.title: column.seeds for column in read_report(folders).columns}
 
 
+@pytest.mark.slow
 def test_runs_with_other_groups_are_not_seeds_of_one_experiment(images, tmp_path):
     files = sorted(images.glob("*/*/*.png"))
     rows = [(file.relative_to(images), file.parent.name, file.parts[-3], f"p{n // 2}") for n, file in enumerate(files)]
@@ -364,6 +367,7 @@ def test_runs_with_other_groups_are_not_seeds_of_one_experiment(images, tmp_path
     assert seeds_by_title(tmp_path / "auto", tmp_path / "patient") == {images.name: [1, 2]}
 
 
+@pytest.mark.slow
 def test_students_share_a_column_only_if_their_teachers_have_the_same_settings(images, tmp_path):
     for seed, (backbone, target) in enumerate([("test_resnet", "d"), ("test_resnet", "a"), ("resnet10t", "d")], 1):
         settings = {"MODEL.BACKBONE.NAME": backbone, "SEED": seed, "DATASET.TARGET_DOMAINS": target}

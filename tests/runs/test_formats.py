@@ -33,6 +33,7 @@ def test_a_stored_model_predicts_what_it_did(stored, images, model):
     assert prediction.probabilities == pytest.approx(json.loads((stored / "prediction.json").read_text()), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stored_run_resumes_with_all_its_state(stored, images):
     before = read_checkpoint(stored / RUN)
     shutil.move(stored / RUN / "result.json", stored)
@@ -42,6 +43,7 @@ def test_a_stored_run_resumes_with_all_its_state(stored, images):
     assert torch.equal(after["method"]["prototypes.embeddings"], before["method"]["prototypes.embeddings"])
 
 
+@pytest.mark.slow
 def test_a_key_that_is_newer_than_a_stored_run_counts_as_its_default(stored, images):
     file, key = stored / RUN / "run.json", "TRAINER.SEMALIGN.K_PER_DOMAIN"
     older = json.loads(file.read_text())

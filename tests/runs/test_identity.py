@@ -18,6 +18,8 @@ from semalign.methods.base import DEFINED_METHODS
 from semalign.utils import limits
 from semalign.utils.fingerprints import fingerprint
 
+pytestmark = pytest.mark.slow
+
 
 def repaint(path, colour="white"):
     Image.new("RGB", (20, 20), colour).save(path)

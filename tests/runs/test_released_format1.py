@@ -34,6 +34,8 @@ from semalign.runs.run import Run
 from semalign.setup.resolve import run_config
 from semalign.sweeps.sweep import refuse_deleted_settings
 
+pytestmark = pytest.mark.slow
+
 RELEASE = "fa93166"
 UNSTORED = ["prototypes"]  # by the release's FBC-SA
 BASE = OWN | {"OPTIM.MAX_EPOCH": 2}

@@ -33,6 +33,8 @@ from semalign.runs.run import Run
 from semalign.setup.resolve import run_config
 from semalign.sweeps.sweep import refuse_deleted_settings
 
+pytestmark = pytest.mark.slow
+
 RELEASE = "3db18af"
 BASE = OWN | {"OPTIM.MAX_EPOCH": 2, "TRAIN.EPOCH_STEPS": 3, "DATASET.ROOT": "plain", "DATASET.TARGET_DOMAINS": "d"}
 TABLE = BASE | {"DATASET.TARGET_DOMAINS": "[]", "TRAINER.NAME": "ERM"}

@@ -31,6 +31,8 @@ from support import (
 import semalign
 from semalign.utils.files import file_lock, folder_lock
 
+pytestmark = pytest.mark.slow
+
 ON_D = ["--target-domains", "d"]
 SHORT = OWN | {"TRAINER.NAME": "ERM", "TRAIN.MAX_STEPS": 4, "DATASET.TARGET_DOMAINS": "d"}
 

@@ -42,6 +42,7 @@ def stored_config(folder):
     return flatten(yaml.safe_load((folder / "config.yaml").read_text()))
 
 
+@pytest.mark.slow
 def test_oblong_images_are_seen_whole_by_scoring_predict_figures_and_exports(tmp_path, said):
     root, folder = make_oblongs(tmp_path / "images"), tmp_path / "run"
     assert train(root, folder, ON_D, base=OWN)["accuracy"] == 100
@@ -53,6 +54,7 @@ def test_oblong_images_are_seen_whole_by_scoring_predict_figures_and_exports(tmp
     assert "* accuracy: 50.0%" in said()
 
 
+@pytest.mark.slow
 def test_a_benchmark_model_stores_its_centre_crop(miniatures, tmp_path):
     changes = {"DATASET.NAME": "SSDGPACS", "DATASET.TARGET_DOMAINS": "photo", "DATASET.NUM_LABELED": 21}
     train(miniatures, tmp_path, changes | {"TRAIN.MAX_STEPS": 1})
@@ -68,6 +70,7 @@ def test_an_image_of_the_inputs_own_oblong_size_is_kept_whole(fit):
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.slow
 def test_sources_that_each_hold_another_class(tmp_path, adain_weights, trainer):
     root = make_folder(tmp_path / "images", "abd", ["cat", "dog"], each=12)
     shutil.rmtree(root / "a/cat"), shutil.rmtree(root / "b/dog")
@@ -81,6 +84,7 @@ def test_sources_that_each_hold_another_class(tmp_path, adain_weights, trainer):
     assert stored_config(tmp_path / "run")["DATALOADER.TRAIN_X.SAMPLER"] == "RandomSampler"
 
 
+@pytest.mark.slow
 def test_classes_that_differ_by_direction(tmp_path):
     rng = np.random.default_rng(0)
     for number in range(36):
@@ -103,6 +107,7 @@ def test_folder_yaml_restates_the_defaults():
     assert build_config(spelt_out) == build_config({"DATASET.NAME": "SSDGFolder"})
 
 
+@pytest.mark.slow
 def test_a_rare_class_gets_balanced_sampling_and_logit_adjustment(tmp_path):
     root = make_folder(tmp_path / "images", ".", ["dog", "horse"], each=100)
     for number in range(9, 100):
@@ -120,6 +125,7 @@ def test_a_rare_class_gets_balanced_sampling_and_logit_adjustment(tmp_path):
     assert torch.bincount(batch.labels[0]).tolist() == torch.bincount(unlabeled_labels[0]).tolist() == [6, 6]
 
 
+@pytest.mark.slow
 def test_a_score_names_the_classes_that_it_lacks(own_images, tmp_path, said):
     shutil.rmtree(own_images / "d/fox")
     assert train(own_images, tmp_path / "run")["unscored_classes"] == ["fox"]
@@ -161,6 +167,7 @@ def test_groups_and_balance_follow_the_labels(cells, sampler, is_balanced):
     assert (choices["DATALOADER.TRAIN_X.SAMPLER"], choices["DATALOADER.TRAIN_X.BALANCED"]) == (sampler, is_balanced)
 
 
+@pytest.mark.slow
 def test_auto_is_resolved_in_the_stored_config_and_folder_paper_yaml_gives_the_papers_protocol(images, tmp_path):
     train(images, tmp_path / "own", {"OPTIM.MAX_EPOCH": 1}, base=OWN)
     for_a_table_or_the_machine = ["DATASET.CACHE", "DATASET.GROUP", "DATASET.UNLISTED", "TRAIN.WINOGRAD"]

@@ -31,6 +31,7 @@ def test_each_value_knows_where_it_came_from_whatever_it_is(trained):
     ]
 
 
+@pytest.mark.slow
 def test_the_log_names_the_choices_that_a_command_takes_from_the_stored_run(images, tmp_path, said):
     train(images, tmp_path, {"OPTIM.LR": 0.01})
     for _ in range(2):
@@ -69,6 +70,7 @@ def test_dassls_pacs_has_the_baselines_split_at_ten_labels(real_data, tmp_path):
 
 
 @pytest.mark.parametrize("trainer", ["FBCSA", "DGWM", "StyleMatch"])
+@pytest.mark.slow
 def test_a_method_that_needs_domains_gets_them_or_is_refused(tmp_path, adain_weights, trainer):
     root, changes = make_folder(tmp_path / "images", "abd", unlabeled=6), {"TRAINER.NAME": trainer}
     (root / "weights").symlink_to(adain_weights)

@@ -107,6 +107,7 @@ def test_imbalance_and_label_noise_change_only_the_training_data_and_are_nested(
     assert (noisy.split.digest, noisy.split.unlabeled) == (plain.split.digest, plain.split.unlabeled)
 
 
+@pytest.mark.slow
 def test_a_run_trains_on_its_noisy_labels_and_is_recognised_as_complete(images, tmp_path, said):
     changes = {"TRAINER.NAME": "ERM", "DATASET.WRONG_LABELS": 1, "OPTIM.MAX_EPOCH": 10}
     assert train(images, tmp_path, changes)["accuracy"] < 10
@@ -124,6 +125,7 @@ def test_every_label_keeps_the_split_and_schedule_but_samples_all_images(images)
     assert [sum(map(len, each.loop.batches.labeled.domains)) for each in (few, every)] == [18, 54]
 
 
+@pytest.mark.slow
 def test_model_selection_on_a_sweep_with_references_and_a_failed_run(images, tmp_path, said):
     sweep = {
         "trainers": ["FullMatch"],

@@ -56,6 +56,7 @@ def script_for(images, tmp_path, monkeypatch):
         ("requeue", ["--requeue"], []),
     ],
 )
+@pytest.mark.slow
 def test_a_flag_reaches_sbatch_and_replaces_only_the_default_that_it_excludes(script_for, word, added, dropped):
     always = (
         "--array=0-1%2",

@@ -33,6 +33,8 @@ from semalign.sweeps.slurm import _ResumableJob
 from semalign.sweeps.spec import read_grid
 from semalign.sweeps.sweep import Sweep
 
+pytestmark = pytest.mark.slow
+
 
 def dry_run(said, *arguments):
     run("sweep", "--dry-run", *arguments)

@@ -22,6 +22,8 @@ from semalign.setup.build import build_backbone
 from semalign.setup.resolve import run_config
 from semalign.utils.devices import CPU, check_precision, choose_device
 
+pytestmark = pytest.mark.slow
+
 META = torch.device("meta")
 GPU = {"USE_CUDA": True}
 without_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="this machine's GPU works")

@@ -8,6 +8,8 @@ from support import ENGINES, OWN, copy, evaluate, make_folder, refusal, run, sam
 
 import semalign
 
+pytestmark = pytest.mark.slow
+
 STILL = {"TRAIN.MAX_STEPS": 1, "OPTIM.LR": 0, "MODEL.BACKBONE.TRAINED_BLOCKS": 0}
 STILL |= {"TRAINER.SEMALIGN.C_OPTIM.LR": 0, "TRAINER.ERM.C_OPTIM.LR": 0}
 # No backbone and no size: those are the earlier model's.

@@ -53,6 +53,7 @@ def test_cosine_steps_is_torchs_cosine_over_the_steps():
 
 
 @pytest.mark.parametrize("head_schedule", [None, "cosine"])
+@pytest.mark.slow
 def test_every_learning_rate_decays_over_max_steps_unless_its_node_has_its_own_schedule(
     images, tmp_path, head_schedule
 ):
@@ -71,6 +72,7 @@ def test_the_default_schedule_is_per_step_for_own_images_and_per_epoch_for_bench
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.slow
 def test_ctrl_c_within_an_epoch_loses_no_step(images, tmp_path, trainer, engine):
     changes, broken = {"TRAINER.NAME": trainer}, tmp_path / "broken"
     whole = train(images, tmp_path / "whole", changes, engine=engine)
@@ -87,6 +89,7 @@ def test_ctrl_c_within_an_epoch_loses_no_step(images, tmp_path, trainer, engine)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_a_run_goes_on_if_the_programs_own_handler_lets_it(images, tmp_path, engine):
     seen = []
     before = signal.signal(signal.SIGTERM, lambda *_: seen.append(read_checkpoint(tmp_path / "run")["step"]))
@@ -100,6 +103,7 @@ def test_a_run_goes_on_if_the_programs_own_handler_lets_it(images, tmp_path, eng
     assert same_weights(tmp_path / "whole", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_command_saves_a_checkpoint(images, tmp_path):
     arguments = train_arguments(images, tmp_path, {"TRAIN.EPOCH_STEPS": 10**6, "TRAIN.PRINT_FREQ": 1})
     with subprocess.Popen([*COMMAND, "train", *arguments], stdout=subprocess.PIPE, text=True) as process:
@@ -110,6 +114,7 @@ def test_sigterm_to_the_command_saves_a_checkpoint(images, tmp_path):
     assert read_checkpoint(tmp_path)["step"] >= 2
 
 
+@pytest.mark.slow
 def test_checkpoints_are_saved_every_checkpoint_seconds(images, tmp_path, monkeypatch):
     saved, save = [], Trainer.save
     monkeypatch.setattr(Trainer, "save", lambda self: (saved.append(self.loop.step), save(self)))
@@ -121,6 +126,7 @@ def test_checkpoints_are_saved_every_checkpoint_seconds(images, tmp_path, monkey
         assert same_weights(tmp_path / "300", tmp_path / str(seconds))
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_its_first_epoch_can_be_used(images, tmp_path):
     with signal_in_step(1), pytest.raises(KeyboardInterrupt):
         train(images, tmp_path)
@@ -130,6 +136,7 @@ def test_a_run_stopped_in_its_first_epoch_can_be_used(images, tmp_path):
     assert (tmp_path / "figures/index.html").exists()
 
 
+@pytest.mark.slow
 def test_the_split_seed_draws_the_labels_and_the_seed_all_else(images, tmp_path):
     cases = {"default": {"SEED": 2}, "spelt": {"SEED": 2, "DATASET.SPLIT_SEED": 2}}
     cases |= {
@@ -142,6 +149,7 @@ def test_the_split_seed_draws_the_labels_and_the_seed_all_else(images, tmp_path)
     assert [same_weights(tmp_path / "default", tmp_path / name) for name in cases] == [True, True, False, False]
 
 
+@pytest.mark.slow
 def test_balanced_accuracy_and_each_sources_are_those_of_the_predictions(own_images, tmp_path):
     from sklearn.metrics import balanced_accuracy_score
 

@@ -20,6 +20,8 @@ from semalign.setup.build import build_method
 from semalign.training.model_check import ModelCheck
 from semalign.training.trainer import Trainer
 
+pytestmark = pytest.mark.slow
+
 METHODS = """
 import copy
 import random

@@ -15,6 +15,8 @@ from semalign.inference.checkpoint import read_checkpoint
 from semalign.runs.run import Run
 from semalign.training.trainer import Trainer
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_run_folder(trained):
     result, log = json.loads((trained / "result.json").read_text()), (trained / "log.txt").read_text()

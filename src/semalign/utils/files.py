@@ -60,7 +60,7 @@ def read_text(path: Path, limit: int) -> str:
         return ""
     decoded = UnicodeDammit(content, user_encodings=_ENCODINGS)
     text = decoded.unicode_markup or ""
-    if "\0" in text:
+    if "\0" in text[:2]:
         raise SemAlignError(f"{path} is not a text file, or is UTF-16 without a byte-order mark. Save it as UTF-8.")
     # Almost any bytes are valid Windows-1252, but Western text seldom has three non-ASCII characters in a row.
     if decoded.original_encoding in _ENCODINGS[1:] and (garbled := re.search(r"[^\x00-\x7f]{3,}", text)):

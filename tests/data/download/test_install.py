@@ -120,6 +120,7 @@ def test_a_download_that_is_cut_off_resumes(server, download, root):
     assert (root / "pacs/images/photo").is_dir()
 
 
+@pytest.mark.slow
 def test_a_server_that_stalls_is_retried(server, download, root, monkeypatch):
     monkeypatch.setattr("semalign.data.download.install._STALL_SECONDS", 1)
     monkeypatch.setattr("semalign.data.download.install._RETRIES", 1)

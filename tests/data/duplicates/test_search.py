@@ -78,6 +78,7 @@ HARSH_DUPLICATES = {
 
 
 @pytest.mark.parametrize("kind", DUPLICATES | HARSH_DUPLICATES)
+@pytest.mark.slow
 def test_a_duplicate_matches_its_original_and_no_other(kind):
     originals = {str(seed): scene(seed) for seed in range(8)}
     known = {name: signature(image) for name, image in originals.items()}
@@ -125,6 +126,7 @@ def test_a_16_bit_image_is_turned_upright_as_an_8_bit_one_is(tmp_path, orientati
 
 
 @pytest.mark.parametrize("size", [(1600, 1600), (1601, 403)])
+@pytest.mark.slow
 def test_a_large_photograph_matches_although_it_is_reduced_first(tmp_path, size):
     scene(0, size).save(tmp_path / "large.jpg")
     Image.open(tmp_path / "large.jpg").save(tmp_path / "large.bmp")
@@ -180,6 +182,7 @@ def borderline():
     return signatures
 
 
+@pytest.mark.slow
 def test_the_search_finds_exactly_what_the_pairwise_rule_joins(borderline, monkeypatch):
     monkeypatch.setattr("semalign.data.duplicates.comparison._MAX_LEAF_POINTS", 8)
     monkeypatch.setattr(search, "_FIRST_SAMPLE_PAIRS", 2)

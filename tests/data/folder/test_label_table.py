@@ -134,6 +134,7 @@ def test_the_sample_tables_give_the_clean_ones_result(real_data):
         (["Na+", "K+", "other"], ["K+", "Na+", "other"]),
     ],
 )
+@pytest.mark.slow
 def test_what_is_a_class(with_table, labels, classes):
     assert with_table(labeled_as(*labels)).class_names == classes
 
@@ -198,6 +199,7 @@ def test_thousands_of_missing_images_are_a_few_examples_and_a_count(own_images, 
     assert ("3,000" in message, "gone/0.png" in message, len(message) < 800) == (True, True, True)
 
 
+@pytest.mark.slow
 def test_a_relative_table_is_found_from_another_folder(own_images, tmp_path, monkeypatch):
     rows = [f"{path.relative_to(own_images)},{path.parts[-2]},{path.parts[-3]}" for path in own_images.glob("?/*/*")]
     (tmp_path / "labels.csv").write_text("\n".join(["path,label,domain", *rows]))

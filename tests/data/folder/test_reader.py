@@ -116,6 +116,7 @@ def test_images_beside_masks_are_refused_with_the_choice(own_images, pattern, la
     assert (dataset.class_names, len(dataset.train + dataset.val)) == (["cat", "dog", "fox"], 54)
 
 
+@pytest.mark.slow
 def test_the_log_begins_with_the_domains_and_classes_of_the_layout(own_images, tmp_path):
     root = move_into(own_images, lambda domain, name, _: f"{name}/day{'abcd'.index(domain) % 2}")
     for layout, domains, classes in [
@@ -148,6 +149,7 @@ def test_a_folder_that_could_be_a_class_is_refused_with_the_cure(own_images):
     assert "none" in read(own_images, {"DATASET.LITERAL_LABELS": True}).class_names
 
 
+@pytest.mark.slow
 def test_semalign_output_is_never_data(own_images, monkeypatch, said):
     monkeypatch.chdir(own_images)
     before = read(own_images)
@@ -160,6 +162,7 @@ def test_semalign_output_is_never_data(own_images, monkeypatch, said):
     assert "Warning" not in said()
 
 
+@pytest.mark.slow
 def test_files_that_are_not_images_and_broken_links_are_counted_and_named(own_images, tmp_path, said):
     (own_images / "a/cat/0.png").rename(own_images / "a/cat/no_suffix")
     (own_images / "a/owl").mkdir()
@@ -189,4 +192,4 @@ def test_check_finds_unreadable_files_and_duplicates_in_another_format(own_image
         run("check", "--root", own_images, "--target-domains", "d")
     lines = [line.split() for line in said().splitlines()]
     assert ["a/cat/0.png", "left", "out:", "duplicate", "of", "d/cat/copy.bmp"] in lines
-    assert any(line[:2] == ["b/dog/2.png", "empty,"] for line in lines)
+    assert any(line[:4] == ["b/dog/2.png", "it", "is", "empty,"] for line in lines)

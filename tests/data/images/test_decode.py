@@ -140,6 +140,7 @@ def test_a_tiff_of_several_images_is_refused_by_name(tmp_path, write, cause):
     assert cause in message
 
 
+@pytest.mark.slow
 def test_a_benchmark_is_decoded_as_dassl_does_and_a_folder_as_a_viewer_does(miniatures, images, tmp_path):
     Image.new("RGBA", (8, 8), (10, 20, 30, 0)).save(tmp_path / "clear.png")
     pacs = read_dataset(
@@ -173,6 +174,7 @@ def test_a_hot_pixel_does_not_set_the_range():
 
 
 @pytest.mark.parametrize(("kind", "white"), [(np.uint16, 4095), (np.int32, 1023), (np.float32, 255)])
+@pytest.mark.slow
 def test_high_bit_depth_images_are_scaled_by_the_training_range_that_the_model_stores(tmp_path, said, kind, white):
     rng, root = np.random.default_rng(0), tmp_path / "images"
     for domain, (name, level), number in itertools.product("abd", [("dim", 0.2), ("lit", 0.7)], range(8)):
@@ -194,6 +196,7 @@ def test_high_bit_depth_images_are_scaled_by_the_training_range_that_the_model_s
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+@pytest.mark.slow
 def test_four_images_of_119_megapixels_train_under_a_cap_of_8_gb(own_images, tmp_path):
     large = Image.new("RGB", (10900, 10900), (190, 60, 60))
     large.save(own_images / "a/cat/large.jpg", quality=10)

@@ -85,6 +85,7 @@ def test_of_runs_that_start_together_one_builds_the_cache(own_images, said):
     assert all(np.array_equal(each, files_in(own_images)[range(6)]) for each in rows)
 
 
+@pytest.mark.slow
 def test_without_room_for_the_cache_training_streams_and_says_so(own_images, tmp_path, monkeypatch, said):
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
@@ -94,6 +95,7 @@ def test_without_room_for_the_cache_training_streams_and_says_so(own_images, tmp
     assert same_weights(tmp_path / "streamed", tmp_path / "cached")
 
 
+@pytest.mark.slow
 def test_a_moved_dataset_is_the_same_run(own_images, tmp_path, said):
     train(own_images, tmp_path / "run")
     before = torch.load(tmp_path / "run/checkpoint.pt")["epoch"]

@@ -53,6 +53,7 @@ def dino(tmp_path_factory):
 
 @pytest.mark.parametrize("size", [(32, 32), (16, 40)])
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.slow
 def test_an_image_encoder_gives_transformers_features(tmp_path, kind, size):
     model = saved(kind, tmp_path)
     ours = build_backbone(config("", using(tmp_path) | {"INPUT.SIZE": size})).eval()
@@ -78,6 +79,7 @@ def test_other_kinds_and_missing_models_are_refused(tmp_path):
     assert "no config.json" in refusal(build_backbone, config("", using(tmp_path)))
 
 
+@pytest.mark.slow
 def test_a_backbone_brings_its_size_and_its_familys_optimizer(dino):
     cfg = config("", using(dino), base={})
     assert (cfg.INPUT.SIZE, cfg.INPUT.PIXEL_MEAN, cfg.INPUT.PIXEL_STD) == ((32, 32), (0.1, 0.2, 0.3), (0.4, 0.5, 0.6))
@@ -127,6 +129,7 @@ def changed_layers(run_folder, first):
     ],
 )
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_only_the_trained_blocks_move_and_resume(images, dino, tmp_path, blocks, expected, engine):
     changes = using(dino) | {"MODEL.BACKBONE.TRAINED_BLOCKS": blocks}
     train(images, tmp_path / "whole", changes, engine=engine)
@@ -139,6 +142,7 @@ def test_only_the_trained_blocks_move_and_resume(images, dino, tmp_path, blocks,
 
 @pytest.mark.parametrize("trainer", ["FBCSA", "UPCSC"])
 @pytest.mark.parametrize(("blocks", "expected"), [(0, set()), (1, {"layer4.0"})])
+@pytest.mark.slow
 def test_frozen_batch_norm_keeps_its_statistics(images, tmp_path, trainer, blocks, expected):
     changes = {"TRAINER.NAME": trainer, "MODEL.BACKBONE.TRAINED_BLOCKS": blocks}
     train(images, tmp_path, changes)
@@ -156,6 +160,7 @@ def test_layer_decay_scales_each_blocks_learning_rate(images, dino, tmp_path):
     assert moves == pytest.approx([0.00125, 0.0025, 0.005, 0.01, 0.01], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_an_image_encoder_predicts_and_exports_without_its_pretrained_files(images, tmp_path):
     import onnxruntime
 
@@ -175,6 +180,7 @@ def test_an_image_encoder_predicts_and_exports_without_its_pretrained_files(imag
 
 
 @pytest.mark.parametrize("spelled_out", [False, True])
+@pytest.mark.slow
 def test_a_run_is_held_to_its_local_backbones_content(images, tmp_path, spelled_out):
     changes = using(tmp_path / "model")
     if spelled_out:  # all else that would follow from the backbone

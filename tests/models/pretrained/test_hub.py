@@ -133,6 +133,7 @@ def with_bin_weights(hub, tmp_path):
         (lambda: build_backbone(using("test_resnet")), "model.safetensors"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_for_one_file_is_refused_at_once_with_its_cure(hub, monkeypatch, action, name, failure):
     hub.failures[name] = failure
     if failure == "stall":
@@ -144,6 +145,7 @@ def test_a_failure_for_one_file_is_refused_at_once_with_its_cure(hub, monkeypatc
     assert hub.requests.count(("HEAD", name)) <= 2  # no retries, which take minutes
 
 
+@pytest.mark.slow
 def test_the_download_of_a_config_has_a_deadline_too(hub, monkeypatch):
     hub.failures["config.json"] = "stalled download"
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1)
@@ -226,6 +228,7 @@ def test_a_model_without_weights_and_a_name_that_is_no_id(hub):
 
 
 @pytest.mark.parametrize(("variables", "cause"), [({}, "no answer within"), ({"HF_HUB_OFFLINE": "1"}, "offline mode")])
+@pytest.mark.slow
 def test_a_command_ends_in_two_lines_and_obeys_the_hubs_variables(hub, images, tmp_path, variables, cause):
     hub.failures["*"] = "stall"
     others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}

@@ -15,6 +15,8 @@ from semalign.models.heads import StochasticHead
 from semalign.setup.build import build_backbone
 from semalign.training.optim import Optimizers
 
+pytestmark = pytest.mark.slow
+
 
 def backbone(name="test_resnet", settings=None):
     """In float64, and with no layer at its symmetric start."""

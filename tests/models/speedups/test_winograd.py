@@ -31,6 +31,7 @@ def distance(ours, exact):
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.slow
 def test_outputs_and_gradients_differ_by_rounding_alone(seed):
     draw = random.Random(seed)
     padding, size = draw.choice([0, 1]), [draw.choice([7, 8, 11, 14, 17, 28]) for _ in "hw"]
@@ -88,6 +89,7 @@ def test_small_maps_other_precisions_and_evaluation_stay_direct():
     assert not took_winograd(layer.eval(), maps)
 
 
+@pytest.mark.slow
 def test_whole_networks_give_the_same():
     torch.manual_seed(0)
     backbone = build_backbone(config("", {"MODEL.BACKBONE.NAME": "resnet18", "INPUT.SIZE": 64}))
@@ -100,6 +102,7 @@ def test_whole_networks_give_the_same():
         assert 0 < distance(result, expected) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_setting_changes_only_rounding_so_a_run_may_resume_under_another(images, tmp_path, said):
     changes = {"TRAINER.NAME": "ERM", "MODEL.BACKBONE.NAME": "resnet10t", "INPUT.SIZE": 64, "TRAIN.MAX_STEPS": 1}
     on, off = (train(images, tmp_path / str(flag), changes | {"TRAIN.WINOGRAD": flag}) for flag in (True, False))
