@@ -35,6 +35,12 @@ def make_record(settings: Settings, options: Mapping[str, Option], dataset: Data
     return json.loads(json.dumps(record))
 
 
+def refuse_semalign_run(*folders: str) -> None:
+    """Raise `SemAlignError` if one of the folders holds a SemAlign run or fit. Empty names are skipped."""
+    if run := Run.first_of(*folders):
+        raise SemAlignError(f"{run.path} holds a SemAlign run, which Dassl's trainers cannot use. Name another.")
+
+
 def claim_folder(folder: Path, resume_from: str, record: Settings, *, only_check: bool) -> None:
     """Check that Dassl would not resume from another run's checkpoints, and write this run's record.
 
@@ -45,14 +51,10 @@ def claim_folder(folder: Path, resume_from: str, record: Settings, *, only_check
         only_check: Whether to write nothing.
 
     Raises:
-        SemAlignError: If either folder holds a SemAlign run, or has checkpoints whose record differs from this one.
+        SemAlignError: If either folder has checkpoints whose record differs from this one.
     """
     folders = [folder, Path(resume_from)] if resume_from else [folder]
     for each in folders:
-        if Run(each).is_started:
-            raise SemAlignError(
-                f"{each} holds a SemAlign run, which Dassl's own trainers cannot use. Name another folder."
-            )
         stored = _read_record(each) if any(each.glob("*/checkpoint")) else {}
         if changed := [key for key, value in record.items() if stored.get(key, value) != value]:
             raise SemAlignError(
