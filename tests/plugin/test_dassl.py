@@ -300,4 +300,4 @@ def test_in_a_dassl_programs_config_foreign_keys_load_and_are_checked(images, tm
 
     assert "N_ENSEMBLE" not in build({"TRAINER.SSDGFIXMATCH.N_ENSEMBLE": 3}).model.settings
     assert "use --trainer StyleMatch" in refusal(build, {"TRAINER.SSDGFIXMATCH.APPLY_STY": True})
-    assert "selects no model" in refusal(build, {"TEST.FINAL_MODEL": "best_val"})
+    assert "no checkpoint selection" in refusal(build, {"TEST.FINAL_MODEL": "best_val"})
