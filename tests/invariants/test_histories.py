@@ -255,7 +255,8 @@ class History:
                     self.learnt.pop("fit", None)
             except SemAlignError as error:
                 is_another = not is_first and flags not in ("", self.fit_flags)
-                assert expected is None or is_another or "holds a fit with" in str(error), error
+                would_lose_data = "holds a fit with" in str(error) and "other settings" not in str(error)
+                assert expected is None or is_another or would_lose_data, error
                 return None
             finally:
                 table.unlink()
