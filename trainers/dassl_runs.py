@@ -15,7 +15,7 @@ from semalign.data.dataset import Dataset
 from semalign.errors import SemAlignError, join_names
 from semalign.runs.identity import SOURCES, TRAINING_IMAGES
 from semalign.runs.manifest import training_digest
-from semalign.runs.run import DASSL_RECORD, Run
+from semalign.runs.run import DASSL_RECORD
 from semalign.utils import limits
 from semalign.utils.files import read_json, write_json
 
@@ -33,12 +33,6 @@ def make_record(settings: Settings, options: Mapping[str, Option], dataset: Data
     }
     record |= {SOURCES: dataset.sources, TRAINING_IMAGES: training_digest(dataset.split, dataset.digests)}
     return json.loads(json.dumps(record))
-
-
-def refuse_semalign_run(*folders: str) -> None:
-    """Raise `SemAlignError` if one of the folders holds a SemAlign run or fit. Empty names are skipped."""
-    if run := Run.first_of(*folders):
-        raise SemAlignError(f"{run.path} holds a SemAlign run, which Dassl's trainers cannot use. Name another.")
 
 
 def claim_folder(folder: Path, resume_from: str, record: Settings, *, only_check: bool) -> None:

@@ -16,16 +16,16 @@ import semalign.datasets  # noqa: F401 (importing it registers the datasets)
 from semalign.config.config import Config, Settings, flatten, to_cfg_node
 from semalign.config.dassl_keys import KeyTranslator
 from semalign.config.keys import READER_SCOPE, SHARED_OPTIONS
-from semalign.config.merging import last_given
 from semalign.config.option import Option, Role, Scope, in_scope, with_fields
 from semalign.data.dataset import Dataset
 from semalign.data.registry import BUILTIN_DATASETS
 from semalign.errors import SemAlignError, first_line, unknown_name
 from semalign.models.pretrained.weights import read_tensors
+from semalign.runs.run import Run
 from semalign.setup.dassl_config import with_dassl_keys
 from semalign.setup.resolve import build_config, parse_layers, run_config
 from semalign.trainers.dassl_datasets import read_any_dataset
-from semalign.trainers.dassl_runs import claim_folder, make_record, refuse_semalign_run, refuse_trained_target
+from semalign.trainers.dassl_runs import claim_folder, make_record, refuse_trained_target
 from semalign.trainers.trainer import MethodTrainer
 
 _EMPTY_LIST_ITEM_TYPES = {"MODEL.HEAD.HIDDEN_LAYERS": int}  # Dassl's other lists that start empty hold text.
@@ -72,7 +72,8 @@ def run_dassl_trainer(
     """
     if name not in TRAINER_REGISTRY.registered_names():
         raise unknown_name("Dassl trainer", name, TRAINER_REGISTRY.registered_names())
-    refuse_semalign_run(last_given(layers, "OUTPUT_DIR"), last_given(layers, "RESUME"))
+    if run := Run.resumed_by(layers):
+        raise SemAlignError(f"{run.path} holds a SemAlign run, which Dassl's trainers cannot use. Name another.")
     dassl_options = _dassl_options()
     options = SHARED_OPTIONS | dassl_options
     given = parse_layers(layers, KeyTranslator(options))

@@ -123,7 +123,7 @@ class Arguments:
 
     def _with_data_flags(self, layers: list[Settings], trainer: str) -> list[Settings]:
         """Add the settings of --table, --labels and --classes, below the pairs."""
-        stored = run.settings if (run := _stored_run(layers)) else {}
+        stored = run.settings if (run := Run.resumed_by(layers)) else {}
         root, dataset = (last_given([stored, *layers], key) for key in ("DATASET.ROOT", "DATASET.NAME"))
         flags = _table_settings(root, str(self.table or ""), _as_list(self.labels))
         flags |= _class_settings(_as_list(self.classes), trainer, is_folder=dataset == FOLDER)
@@ -157,13 +157,9 @@ def training_data_config(*layers: Settings) -> Config:
     return run_config(*({key: value for key, value in layer.items() if key in keys} for layer in layers))
 
 
-def _stored_run(layers: Sequence[Settings]) -> Run | None:
-    return Run.first_of(last_given(layers, "OUTPUT_DIR"), last_given(layers, "RESUME"), given=layers)
-
-
 def _with_default_dataset(layers: list[Settings]) -> list[Settings]:
     """Read ROOT as a folder of your own images, unless the command or the stored run names a dataset."""
-    if last_given(layers, "DATASET.NAME") or _stored_run(layers):
+    if last_given(layers, "DATASET.NAME") or Run.resumed_by(layers):
         return layers
     if not last_given(layers, "DATASET.ROOT"):
         raise SemAlignError(

@@ -48,7 +48,7 @@ def check_training(
     _check_output_dir(cfg, dataset)
     if cfg.RESUME:
         resuming.check_settings(Run(cfg.RESUME, [cfg.values]), cfg)
-    if run := Run.first_of(cfg.OUTPUT_DIR, cfg.RESUME, given=[cfg.values]):
+    if run := Run.resumed_by([cfg.values]):
         dataset = resuming.restore_dataset(run, dataset, DataRequest.from_config(cfg))
     _print_counts(dataset)
     if not run:

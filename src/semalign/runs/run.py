@@ -68,6 +68,11 @@ class Run:
         self._given = given
 
     @classmethod
+    def resumed_by(cls, layers: Sequence[Mapping[str, Any]]) -> "Run | None":
+        """Return the run that a command with these settings would resume: that in OUTPUT_DIR, or else in RESUME."""
+        return cls.first_of(last_given(layers, "OUTPUT_DIR"), last_given(layers, "RESUME"), given=layers)
+
+    @classmethod
     def first_of(cls, *paths: str, given: Sequence[Mapping[str, Any]] = ()) -> "Run | None":
         """Return the run in the first of these folders that holds one, or None. Empty paths are skipped."""
         return next((run for path in paths if path and (run := cls(path, given)).is_started), None)

@@ -48,7 +48,7 @@ def run_config(
         SemAlignError: If a setting is invalid, if the folder holds a fit, or if its run was trained by the user's own
             method and the command does not name that.
     """
-    run = Run.first_of(last_given(layers, "OUTPUT_DIR"), last_given(layers, "RESUME"), given=layers)
+    run = Run.resumed_by(layers)
     if run is None:
         return build_config(*layers, more_options=more_options, defaults=defaults)
     if run.is_fit:

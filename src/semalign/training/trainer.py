@@ -83,7 +83,7 @@ def check_settings(cfg: Config) -> None:
 
     A resumed run must keep the settings that it was started with. A new run must not have any that it would ignore.
     """
-    if earlier := Run.first_of(cfg.OUTPUT_DIR, cfg.RESUME, given=[cfg.values]):
+    if earlier := Run.resumed_by([cfg.values]):
         resuming.check_settings(earlier, cfg)
     else:
         check_for_ignored_settings(cfg)
@@ -119,7 +119,7 @@ class Trainer:
         self.run = Run(cfg.OUTPUT_DIR, [cfg.values])
         self.run.refuse_foreign_files()
         self.run.refuse_hiding_images(dataset)
-        self.earlier = Run.first_of(cfg.OUTPUT_DIR, cfg.RESUME, given=[cfg.values])
+        self.earlier = Run.resumed_by([cfg.values])
         if self.earlier:
             dataset = resuming.restore_dataset(self.earlier, dataset, DataRequest.from_config(cfg))
         if cfg.MODEL.INIT_WEIGHTS:
