@@ -3,7 +3,7 @@
 - `reader` is the entry point, and builds the dataset.
 - `contents` lists every image with its label, domain, split and group.
 - `layouts` reads those from folder names.
-- `label_table` reads them from a table, with the help of `table_files`, `table_columns` and `groups`.
+- `label_table` reads them from a table, with the help of `table_files`, `table_columns`, `table_splits` and `groups`.
 - `unlisted` decides what to do with the images that a table omits.
 - `relabeling` applies the extra labels of `--labels`.
 - `label_names` interprets names such as `n/a`, `unlabeled` and `val2017`.

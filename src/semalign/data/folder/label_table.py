@@ -29,12 +29,11 @@ from semalign.data.folder.label_names import (
 from semalign.data.folder.table_columns import (
     ROLES,
     Table,
-    TableSplits,
     columns_called,
     find_header,
     open_table,
-    read_splits,
 )
+from semalign.data.folder.table_splits import TableSplits, read_splits
 from semalign.data.images.listing import clean_path
 from semalign.errors import SemAlignError, count_of, join_names
 from semalign.utils.log import logger
