@@ -29,22 +29,36 @@ FACTORS, SHIFTS = [0.05, 0.37, 0.62, 0.95], [-0.3, 0.113, 0.27, -0.052]
 
 
 @pytest.mark.parametrize(
-    ("ours", "pillows", "amounts", "levels"),
+    ("ours", "pillows", "amounts"),
     [
-        (colour.equalize, lambda image, _: ImageOps.equalize(image), FACTORS, 0),
-        (colour.brightness, lambda image, v: ImageEnhance.Brightness(image).enhance(v), FACTORS, 1),
-        (colour.colour, lambda image, v: ImageEnhance.Color(image).enhance(v), FACTORS, 1),
-        (colour.contrast, lambda image, v: ImageEnhance.Contrast(image).enhance(v), FACTORS, 1),
-        (colour.sharpness, lambda image, v: ImageEnhance.Sharpness(image).enhance(v), FACTORS, 1),
-        (colour.posterize, lambda image, v: ImageOps.posterize(image, int(v)), [4.0, 5.5, 6.2, 7.99], 0),
-        (colour.solarize, ImageOps.solarize, [0.0, 100.5, 128.0, 255.5], 0),
+        (colour.equalize, lambda image, _: ImageOps.equalize(image), FACTORS),
+        (colour.posterize, lambda image, v: ImageOps.posterize(image, int(v)), [4.0, 5.5, 6.2, 7.99]),
+        (colour.solarize, ImageOps.solarize, [0.0, 100.5, 128.0, 255.5]),
     ],
 )
-def test_colour_operations(ours, pillows, amounts, levels):
+def test_colour_operations_that_equal_pillows(ours, pillows, amounts):
     expected = as_batch([pillows(*pair) for pair in zip(PHOTOS, amounts, strict=True)])
-    difference = (ours(as_batch(PHOTOS), torch.tensor(amounts)).int() - expected).abs()
-    assert difference.max() <= levels
-    assert difference.float().mean() < 0.01
+    assert torch.equal(ours(as_batch(PHOTOS), torch.tensor(amounts)), expected)
+
+
+@pytest.mark.parametrize(
+    ("ours", "enhancer"),
+    [
+        (colour.brightness, ImageEnhance.Brightness),
+        (colour.colour, ImageEnhance.Color),
+        (colour.contrast, ImageEnhance.Contrast),
+        (colour.sharpness, ImageEnhance.Sharpness),
+    ],
+)
+def test_enhancements_are_pillows_blends_rounded_down(ours, enhancer):
+    """Pillow rounds down until 13.0, and to the nearest level from 13.1. Ours must not depend on which is installed."""
+    images, factors, enhancers = as_batch(PHOTOS), torch.tensor(FACTORS), [enhancer(image) for image in PHOTOS]
+    enhanced = ours(images, factors).int()
+    pillows = as_batch([each.enhance(factor) for each, factor in zip(enhancers, FACTORS, strict=True)])
+    assert (enhanced - pillows).abs().max() <= 1
+    degenerate = as_batch([each.degenerate for each in enhancers]).float()
+    rounded_down = (degenerate + factors.view(-1, 1, 1, 1) * (images - degenerate)).floor()
+    assert (enhanced - rounded_down).abs().mean() < 0.01
 
 
 @pytest.mark.parametrize(
@@ -69,7 +83,8 @@ def test_autocontrast_is_pillows_but_for_its_rounding_of_whole_levels():
     is_whole = (images - low) * 255 % (high - low).clamp(min=1) == 0
     difference = colour.autocontrast(images, None).int() - expected
     assert difference[~is_whole].unique().tolist() == [0]
-    assert difference[is_whole].unique().tolist() == [0, 1]
+    assert set(difference[is_whole].tolist()) <= {0, 1}  # older releases of Pillow can end one level too low
+    assert torch.equal(colour.autocontrast(images, None)[:3].amax((2, 3)), torch.full((3, 3), 255))
 
 
 def test_translation_and_flip():

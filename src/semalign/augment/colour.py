@@ -12,7 +12,7 @@ from torch.nn import functional as F
 def autocontrast(images: Tensor, _: Tensor) -> Tensor:
     """Stretch each channel to the range 0 to 255. The amount is ignored.
 
-    Pillow's own rounding sometimes gives one level less, such as 254 for the brightest pixel.
+    Older releases of Pillow sometimes give one level less, such as 254 for the brightest pixel.
     """
     planes = images.contiguous()
     low = planes.amin((2, 3), keepdim=True)
@@ -81,7 +81,11 @@ def _per_image(amount: Tensor) -> Tensor:
 
 
 def _blend(degenerate: Tensor, images: Tensor, amount: Tensor) -> Tensor:
-    """Interpolate from `degenerate` at amount 0 to `images` at amount 1, as Pillow's ImageEnhance does."""
+    """Interpolate from `degenerate` at amount 0 to `images` at amount 1, as Pillow's ImageEnhance does.
+
+    The result is rounded down, as in the Pillow that the baselines were published with. From 13.1, Pillow rounds to the
+    nearest level.
+    """
     return (images - degenerate).mul_(_per_image(amount)).add_(degenerate).byte()
 
 
