@@ -152,6 +152,14 @@ def test_a_cache_that_is_cut_or_partly_zeroed_is_computed_again(dataset, caches,
             assert compute(dataset) == expected
 
 
+@every_cache
+def test_what_another_release_of_pillow_decoded_is_computed_again(dataset, compute):
+    decode = imagecodecs.png_decode
+    with mock.patch("PIL.__version__", "1.0"), mock.patch.object(imagecodecs, "png_decode", lambda x: decode(x) // 2):
+        earlier = compute(dataset)
+    assert compute(dataset) == compute(dataset, use_cache=False) != earlier
+
+
 def test_pixels_are_verified_once_and_again_after_any_write(dataset, caches, monkeypatch):
     monkeypatch.setattr(digests, "_SETTLED_NS", 0)
     expected = pixels(dataset)

@@ -12,6 +12,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import PIL
+
 from semalign.errors import SemAlignError, first_line
 from semalign.utils.files import atomic_file, cache_dir, file_lock
 
@@ -73,8 +75,12 @@ def read_checked(path: Path) -> dict[str, Any] | None:
 
 
 def _checksum(key: str, value: bytes) -> bytes:
-    """Return the CRC-32 of the key and the value, so that an intact value under the wrong key fails the check too."""
-    return b"%08x" % zlib.crc32(value, zlib.crc32(key.encode(errors="surrogatepass")))
+    """Return the CRC-32 of the value, its key and Pillow's version.
+
+    An intact value thus fails the check under the wrong key, and also after an upgrade of Pillow, whose releases can
+    give different pixels for one file.
+    """
+    return b"%08x" % zlib.crc32(value, zlib.crc32(f"{PIL.__version__} {key}".encode(errors="surrogatepass")))
 
 
 @contextmanager
