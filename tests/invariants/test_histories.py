@@ -54,6 +54,7 @@ FIT_FLAGS = {
     "sources": ["--source-domains", "a"],
     "seed": ["--seed", 2],
 }
+TRAIN_FLAGS = [[], ["--labels-per-class", 2], ["--classes", *reversed(CLASSES)]]
 FIGURES = ["accuracy", "val_accuracy", "scored_on", "split", "num_labeled", "sources", "targets", "seed", "departures"]
 
 
@@ -70,7 +71,7 @@ class History:
         self.home, self.has_table, self.has_target = home, has_table, has_target
         self.root, self.runs, self.numbers = home / "images", home / "runs", itertools.count()
         self.files, self.image_of_digest = {}, {}
-        self.given = {}  # by image: the label, and the labels that its files had then
+        self.given = {"fit": {}, "train": {}}  # by run and image: the label, and the labels that its files had then
         self.fit_flags = None  # those of the stored fit
         self.learnt = {}  # by run: the images and the patients that it has learnt from
         for domain, label, _ in itertools.product(DOMAINS, CLASSES, range(5)):
@@ -139,12 +140,12 @@ class History:
     def own_labels(self, image):
         return {file.label for file in self.files.values() if file.image == image} - {""}
 
-    def given_in_force(self):
+    def given_in_force(self, name):
         """A given label holds until the image's own folder or row says something new."""
         present = {file.image for file in self.files.values()}
         return {
             image: (label, then)
-            for image, (label, then) in self.given.items()
+            for image, (label, then) in self.given[name].items()
             if image not in present or ((now := self.own_labels(image)) <= then and bool(now) == bool(then))
         }
 
@@ -164,7 +165,7 @@ class History:
 
     def expected_target(self, name):
         """By path, the labels of the target's files that the run may be scored on."""
-        given, linked = self.given_in_force() if name == "fit" else {}, self.linked_to(self.learnt[name])
+        given, linked = self.given_in_force(name), self.linked_to(self.learnt[name])
         files = {path: file for path, file in self.files.items() if file.domain == TARGET}
         labels = {path: given[file.image][0] if file.image in given else file.label for path, file in files.items()}
         return {
@@ -219,16 +220,24 @@ class History:
             return result, semalign.load(folder).classifier.state_dict()
         return None
 
+    def draw_labels(self, number):
+        """Up to three files of different images, each with a class or an empty label."""
+        paths = {self.files[path].image: path for path in map(self.pick, [number, -1 - number % 10, 7 * number])}
+        return [(path, [*CLASSES, *CLASSES, ""][(number + image) % 5]) for image, path in paths.items()]
+
+    def give(self, name, labels):
+        """The table for that run's --labels, and the account of what it gives."""
+        table = write_table(self.home / f"{name}.csv", [(path, label or "unlabeled") for path, label in labels])
+        return table, {(image := self.files[path].image): (label, self.own_labels(image)) for path, label in labels}
+
     def target_flags(self):
         return ["--target-domains", TARGET] if self.has_target else []
 
     def fit(self, number, flags="", labels=(), dies=False):
         """Only the first fit names the target and any flags of its own. Later ones rely on the stored settings."""
         folder, is_first = self.runs / "fit", self.fit_flags is None
-        given = self.given_in_force() | {
-            (image := self.files[path].image): (label, self.own_labels(image)) for path, label in labels
-        }
-        table = write_table(self.home / "labels.csv", [(path, label or "unlabeled") for path, label in labels])
+        table, given = self.give("fit", labels)
+        given = self.given_in_force("fit") | given
         words = [
             *(self.target_flags() if is_first else []),
             *FIT_FLAGS[flags],
@@ -261,7 +270,7 @@ class History:
             finally:
                 table.unlink()
         assert is_first or flags in ("", self.fit_flags), "another experiment has replaced the fit"
-        self.fit_flags, self.given = flags if is_first else self.fit_flags, given
+        self.fit_flags, self.given["fit"] = flags if is_first else self.fit_flags, given
         model, (result, weights) = semalign.load(folder), expected
         assert {key: model.result[key] for key in FIGURES} == {key: result[key] for key in FIGURES}
         torch.testing.assert_close(model.classifier.state_dict(), weights, atol=1e-3, rtol=1e-3)
@@ -278,28 +287,36 @@ class History:
         self.fit(number, flags=list(FIT_FLAGS)[1 + number % 3])
 
     def fit_with_labels(self, number, dies=False):
-        paths = {self.files[path].image: path for path in map(self.pick, [number, -1 - number % 10, 7 * number])}
-        labels = [(path, [*CLASSES, *CLASSES, ""][(number + image) % 5]) for image, path in paths.items()]
-        self.fit(number, labels=labels, dies=dies)
+        self.fit(number, labels=self.draw_labels(number), dies=dies)
 
     def kill_a_fit(self, number):
         self.fit_with_labels(number, dies=True)
 
     def train(self, number, stops=False, changes=None):
-        """However it is broken off and its files are moved, it ends with the weights of an unbroken first run."""
+        """However it is broken off and its files are moved, it ends with the weights of an unbroken first run.
+
+        Only the first run is given data flags and labels. Later ones rely on what it has stored.
+        """
         folder, is_first = self.runs / "train", "train" not in self.learnt
+        flags = []
+        if is_first:
+            table, self.given["train"] = self.give("train", self.draw_labels(number) if number % 5 < 3 else [])
+            flags = [*TRAIN_FLAGS[number % 3], *(["--labels", table] if self.given["train"] else [])]
         task = TRAINING | self.data() | ({"DATASET.TARGET_DOMAINS": TARGET} if self.has_target else {})
         with suppress(SemAlignError), self.watching("train"), suppress(KeyboardInterrupt), ExitStack() as stack:
             if is_first:
                 with self.fresh() as self.unbroken:
-                    train(self.root, self.unbroken, base=task)
+                    train(self.root, self.unbroken, {}, *flags, base=task)
             if stops:
                 stack.enter_context(signal_in_step(number % 4))
-            result = train(self.root, folder, {} if is_first else changes, base=task if is_first else self.data())
+            base = task if is_first else self.data()
+            result = train(self.root, folder, {} if is_first else changes, *flags, base=base)
             assert is_first or not changes, "a finished run has passed over a setting"
             assert same_weights(folder, self.unbroken)
             if self.has_target and not is_first:
                 self.check_score("train", result["scored_on"]["images"], result["accuracy"])
+        if is_first:
+            table.unlink()
 
     def stop_a_training(self, number):
         self.train(number, stops=True)
