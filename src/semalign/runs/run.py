@@ -242,10 +242,10 @@ class Run:
     def refuse_hiding_images(self, dataset: Dataset) -> None:
         """Raise `SemAlignError` if a new run here would hide images of the dataset, as readers skip run folders."""
         folder, root = self.path.resolve(), dataset.image_dir.resolve()
-        if self.is_started or root not in folder.parents:
+        if self.is_started or not folder.is_relative_to(root):
             return
         prefix = f"{folder.relative_to(root).as_posix()}/"
-        if any(path.startswith(prefix) for path in dataset.digests):
+        if folder == root or any(path.startswith(prefix) for path in dataset.digests):
             raise SemAlignError(
                 f"{self.path} holds images of the dataset, and later commands would skip them if it became a run "
                 "folder. Choose another --output-dir."
