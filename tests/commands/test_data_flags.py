@@ -20,6 +20,8 @@ from support import (
 )
 
 import semalign
+from semalign.reports.columns import read_report
+from semalign.reports.plot import curves
 from semalign.runs.run import Run
 
 pytestmark = pytest.mark.slow
@@ -92,6 +94,22 @@ def test_a_stored_run_keeps_its_dataset_and_its_images(miniatures, tmp_path, com
     for again in ([], [miniatures], ["--labels-per-class", 1]):
         assert result_of(command, tmp_path / "run", *again)["split"] == first["split"]
     assert "NUM_LABELED" in refusal(result_of, command, tmp_path / "run", "--labels-per-class", 2)
+
+
+def test_a_fit_with_fewer_labels_than_were_asked_for_is_reported_with_those_that_it_had(tmp_path, said):
+    root = make_folder(tmp_path / "images", "abd", each=3)
+    flags = [root, "--target-domains", "d", "--labels-per-class"]
+    result_of("fit", tmp_path / "runs/2", *flags, 2)
+    run("report", tmp_path / "runs")
+    assert "(%), 2 labels a class" in (printed := said()) and "asked for" not in printed
+    run("check", "fit", *flags, 50, *pairs(QUICK_FIT))
+    assert "50 labels were asked for" in said()
+    result_of("fit", tmp_path / "runs/50", *flags, 50)
+    assert "the split has 18 in all" in said()
+    run("report", tmp_path / "runs")
+    assert "up to 50 labels a class" in (printed := said()) and "18 of 300" in printed
+    (panel,) = curves(read_report([tmp_path / "runs"]).columns, "labels").values()
+    assert [list(curve) for curve in panel.values()] == [[2, 3]]
 
 
 def test_train_takes_extra_labels_and_classes(tmp_path):
@@ -183,9 +201,10 @@ def test_check_train_looks_at_the_default_output_folder_and_at_resume(images, tm
 @both_commands
 def test_a_folder_of_the_datasets_images_cannot_become_the_run_folder(own_images, command):
     before = snapshot(own_images)
-    message = refusal(result_of, command, own_images / "a", own_images)
-    assert "holds images of the dataset" in message
-    assert refusal(run, "check", command, own_images, "--output-dir", own_images / "a") == message
+    for folder in (own_images / "a", own_images):
+        message = refusal(result_of, command, folder, own_images)
+        assert "holds images of the dataset" in message
+        assert refusal(run, "check", command, own_images, "--output-dir", folder) == message
     assert {path: content for path, content in snapshot(own_images).items() if ".lock" not in str(path)} == before
     assert result_of(command, own_images / "run", own_images)["classes"] == ["cat", "dog", "fox"]
 

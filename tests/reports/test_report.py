@@ -123,7 +123,7 @@ def test_the_average_over_datasets(write, report):
     [
         ({"precision": "bf16"}, "TRAIN.PRECISION is"),
         ({"departures": {"INPUT.SIZE": [128, 128]}}, "INPUT.SIZE is"),
-        ({"split": {"sha256": "other", "unlabeled": 1, "origin": "found"}}, "split is"),
+        ({"split": {"sha256": "other", "labeled": 210, "unlabeled": 1, "origin": "found"}}, "split is"),
         ({"scored_images_sha256": "other"}, "the evaluation set is"),
         ({"scored_images_sha256": None, "scored_on": {"images": 18, "sha256": "other"}}, "the evaluation set is"),
         ({"seed": 9, "scored_images_sha256": None, "scored_on": {"images": 5, "sha256": "x"}}, "but 5 images"),

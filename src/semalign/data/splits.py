@@ -62,7 +62,7 @@ def draw_split(
         class_names: The name of each class, for the error message.
         per_class: The number of labeled images for each class in each domain.
         seed: The seed of the shuffle.
-        allow_short: Whether a class with fewer than `per_class` images is accepted, with all of them labeled.
+        allow_short: Whether a class with fewer than `per_class` images is accepted with a warning, all labeled.
 
     Raises:
         SemAlignError: If a class has too few images and `allow_short` is False.
@@ -72,18 +72,25 @@ def draw_split(
         by_domain_and_class.setdefault((item.domain, item.label), []).append(item)
     rng = random.Random(seed)
     split = Split([], [], "generated")
+    shortfalls = []
     for (domain, label), items in by_domain_and_class.items():
         if label == NO_LABEL:
             split.unlabeled.extend(items)
             continue
-        if len(items) < per_class and not allow_short:
-            raise SemAlignError(
+        if len(items) < per_class:
+            shortfalls.append(
                 f"Class {class_names[label]} in {domain} has {count_of(len(items), 'training image')}, but {per_class} "
-                "labels were asked for. Add images, or lower --labels-per-class or DATASET.NUM_LABELED."
+                "labels were asked for."
             )
         rng.shuffle(items)
         split.labeled.extend(items[:per_class])
         split.unlabeled.extend(items[per_class:])
+    if shortfalls and not allow_short:
+        raise SemAlignError(f"{shortfalls[0]} Add images, or lower --labels-per-class or DATASET.NUM_LABELED.")
+    if shortfalls:
+        logger.warning(
+            f"{shortfalls[0]} Every such class keeps all its labels, so the split has {len(split.labeled):,} in all."
+        )
     return split
 
 

@@ -82,13 +82,19 @@ class Column:
         return self.measure == TARGET_ACCURACY and not self.sources and set(self.targets) == set(domains)
 
     @property
+    def is_short_of_labels(self) -> bool:
+        """Whether a run had fewer labels than the budget. A benchmark goes by its protocol's budget regardless."""
+        return self.dataset not in BENCHMARKS and any(run.num_labels_used < self.num_labeled for run in self.runs)
+
+    @property
     def budget(self) -> str:
-        """The label budget in words: "10 labels a class", "200 labels" or "all labels"."""
+        """The label budget in words: "10 labels a class", "up to 10 labels a class", "200 labels" or "all labels"."""
         run = self.runs[0]
+        up_to = "up to " if self.is_short_of_labels else ""
         is_balanced = self.num_labeled != ALL_LABELS and run.labels_per_class.is_integer() and not run.added_labels
         if self.dataset in BENCHMARKS or is_balanced:
-            return f"{run.labels_per_class:g} {'label' if run.labels_per_class == 1 else 'labels'} a class"
-        return "all labels" if self.num_labeled == ALL_LABELS else f"{self.num_labeled} labels"
+            return f"{up_to}{run.labels_per_class:g} {'label' if run.labels_per_class == 1 else 'labels'} a class"
+        return "all labels" if self.num_labeled == ALL_LABELS else f"{up_to}{self.num_labeled} labels"
 
     def seed_means(self, row: str, targets: Sequence[str] = ()) -> dict[int, float]:
         """Return a row's mean accuracy across targets, for each seed.

@@ -57,7 +57,8 @@ class ReportedRun:
         image_folder: The user's folder of images, if the dataset is one.
         classes: The class names.
         num_labeled: The label budget, or `ALL_LABELS`.
-        labels_per_class: The mean number of labels per class and source domain.
+        labels_per_class: That budget for each class and source domain.
+        num_labels_used: The number of labels that it really had, which is below the budget if a class had too few.
         added_labels: How many labels joined the split after it was drawn, which leaves its classes unbalanced.
         sources: The source domains.
         targets: The target domains. There may be none.
@@ -90,6 +91,7 @@ class ReportedRun:
     classes: tuple[str, ...]
     num_labeled: int
     labels_per_class: float
+    num_labels_used: int
     added_labels: int
     sources: tuple[str, ...]
     targets: tuple[str, ...]
@@ -148,6 +150,7 @@ class ReportedRun:
             classes=tuple(result.classes),
             num_labeled=ALL_LABELS if result.all_labels else int(result.num_labeled),
             labels_per_class=result.num_labeled / len(result.sources) / len(result.classes),
+            num_labels_used=int(result.split["labeled"]),
             added_labels=result.added_labels,
             sources=tuple(result.sources),
             targets=tuple(result.targets),

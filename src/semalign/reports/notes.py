@@ -31,6 +31,8 @@ def accuracy_notes(columns: Sequence[Column], cells: Sequence[Summary]) -> list[
     ]
     if targets := by_column(_list_targets):
         notes.append(f"Targets: {targets}.")
+    if shortfall := by_column(_describe_label_shortfall):
+        notes.append(f"Some classes have fewer labeled images than were asked for. Labels used: {shortfall}.")
     if any(cell.num_seeds < cell.num_planned_seeds for cell in cells):
         notes.append("(m/n): only m of n seeds have finished on every target; the others are not counted.")
     if uncounted := by_column(_list_uncounted_runs):
@@ -110,6 +112,15 @@ def describe_overrides(run: ReportedRun, keys: Collection[str]) -> list[str]:
     return [
         f"{short_key(key)} {value}" for key, value in run.settings.items() if key in keys and key != "TRAIN.PRECISION"
     ]
+
+
+def _describe_label_shortfall(column: Column) -> str:
+    """Return how many labels the runs had, such as "18 of 300", or an empty string if they met the budget."""
+    if not column.is_short_of_labels:
+        return ""
+    counts = sorted({run.num_labels_used for run in column.runs})
+    used = f"{counts[0]:,}" if len(counts) == 1 else f"{counts[0]:,} to {counts[-1]:,}"
+    return f"{used} of {column.num_labeled:,}"
 
 
 def _row_overrides(row: str, columns: Iterable[Column]) -> list[str]:

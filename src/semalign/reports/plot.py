@@ -10,7 +10,7 @@ from semalign.config.keys import SHARED_OPTIONS
 from semalign.errors import SemAlignError
 from semalign.figures.canvas import canvas, figure_text, fonts_for_names
 from semalign.reports.columns import Column, row_names
-from semalign.reports.load import TARGET_ACCURACY, ReportedRun, describe_settings
+from semalign.reports.load import TARGET_ACCURACY, describe_settings
 from semalign.reports.statistics import pooled_seed_means
 from semalign.utils.files import atomic_file
 
@@ -65,7 +65,7 @@ def curves(columns: Sequence[Column], axis: str) -> dict[str, dict[str, Curve]]:
     """
     panels: dict[str, dict[float, list[Column]]] = defaultdict(lambda: defaultdict(list))
     for column in columns:
-        panels[_panel_title(column, axis)][_x_value(column.runs[0], axis)].append(column)
+        panels[_panel_title(column, axis)][_x_value(column, axis)].append(column)
     if all(len(columns_by_x) < 2 for columns_by_x in panels.values()):
         raise SemAlignError(f"These runs do not differ in {axis}. Name what the sweep varies with --over.")
     curves_by_panel = {}
@@ -99,8 +99,11 @@ def _format_x_axis(panel: Any, x_values: list[float]) -> None:
     panel.grid(alpha=0.3)
 
 
-def _x_value(run: ReportedRun, axis: str) -> float:
-    """Return a run's position on the axis. A key that holds a list, such as INPUT.SIZE, counts by its first item."""
+def _x_value(column: Column, axis: str) -> float:
+    """Return a column's position on the axis. A key that holds a list, such as INPUT.SIZE, counts by its first item."""
+    run = column.runs[0]
+    if axis == "labels" and column.is_short_of_labels:
+        return statistics.fmean(each.num_labels_used / len(each.sources) / len(each.classes) for each in column.runs)
     if axis == "labels":
         return run.labels_per_class
     if axis == "sources":
@@ -121,7 +124,7 @@ def _panel_title(column: Column, axis: str) -> str:
     run = column.runs[0]
     parts = [column.name, run.variant, describe_settings(run, [key for key in column.split_by if key != axis])]
     if axis == "sources":
-        parts.append(f"{run.labels_per_class:g} labels a class")
+        parts.append(f"{'up to ' if column.is_short_of_labels else ''}{run.labels_per_class:g} labels a class")
     elif axis != "labels":
         parts.append(column.budget)
     if column.sources and axis != "sources":
