@@ -137,6 +137,8 @@ def save_in_awkward_formats(image, folder):
     Image.fromarray(np.dstack([pixels, pixels[..., 0]])).save(folder / "transparent.png")
     image.convert("P").save(folder / "palette.gif", transparency=image.convert("P").getpixel((0, 0)))
     image.convert("L").save(folder / "profile.png", icc_profile=imagecodecs.cms_profile("gray", gamma=1.0))
+    image.convert("L").save(folder / "profile_for_colour.jpg", icc_profile=imagecodecs.cms_profile("srgb"))
+    image.save(folder / "damaged_profile.jpg", icc_profile=b"no profile")
     Image.fromarray(257 * pixels[..., 0].astype(np.uint16)).save(folder / "grey16.png")
     Image.fromarray(pixels[..., 0] / np.float32(255)).save(folder / "float.tif")
     (folder / "colour16.png").write_bytes(imagecodecs.png_encode(257 * pixels.astype(np.uint16)))
