@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 IS_TOO_OLD := -c 'import sys; sys.exit(sys.version_info >= (3, 11))'
 
+# Python compiles only the modules that are used, and keeps them for the many commands that the tests start.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test quick lint demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 quick: .venv/installed-test
 	$(BIN)/pytest --numprocesses 2 -m "not slow"
@@ -26,5 +29,5 @@ demo: .venv/installed-demo
 		echo "SemAlign needs Python 3.11 or newer, and $(PYTHON) is $$($(PYTHON) --version 2>&1)." >&2; \
 		echo "Install a newer one and name it, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; fi
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".$(EXTRAS)"
+	$(BIN)/pip install --quiet --no-compile --editable ".$(EXTRAS)"
 	touch $@
