@@ -85,6 +85,8 @@ def test_autocontrast_is_pillows_but_for_its_rounding_of_whole_levels():
     assert difference[~is_whole].unique().tolist() == [0]
     assert set(difference[is_whole].tolist()) <= {0, 1}  # older releases of Pillow can end one level too low
     assert torch.equal(colour.autocontrast(images, None)[:3].amax((2, 3)), torch.full((3, 3), 255))
+    exact = (images - low) * 255 // (high - low).clamp(min=1)
+    assert torch.equal(colour.autocontrast(images, None)[:3].int(), exact[:3])  # the last image is flat
 
 
 def test_translation_and_flip():
