@@ -341,6 +341,17 @@ def test_a_plot_has_a_point_for_each_value_and_pools_the_choices_of_sources(writ
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_column_that_is_short_of_labels_stays_in_the_table_and_the_curve_of_its_budget(write, report, tmp_path):
+    for ratio, used in [(2, 210), (50, 150)]:
+        split = {"sha256": str(ratio), "labeled": used, "unlabeled": 1, "origin": "generated"}
+        write("Fit", 1, 70, dataset="SSDGFolder", split=split, departures={"DATASET.LONG_TAIL": ratio})
+    columns = read_report([tmp_path], by=["DATASET.LONG_TAIL"]).columns
+    ((title, panel),) = curves([each for each in columns if "Fit" in each.rows], "DATASET.LONG_TAIL").items()
+    assert "up to 10 labels a class" in title and panel == {"Fit": {2: [70], 50: [70]}}
+    text = report("--by", "DATASET.LONG_TAIL")
+    assert text.count("Target accuracy (%)") == 1 and "up to 10 labels a class" in text and "150 of 210" in text
+
+
 def forget(folder, key):
     """Delete a key from a result.json, as if an earlier release had written it."""
     content = json.loads((folder / "result.json").read_text())

@@ -62,7 +62,7 @@ def draw_split(
         class_names: The name of each class, for the error message.
         per_class: The number of labeled images for each class in each domain.
         seed: The seed of the shuffle.
-        allow_short: Whether a class with fewer than `per_class` images is accepted with a warning, all labeled.
+        allow_short: Whether a class with fewer than `per_class` images keeps all its labels, with a warning.
 
     Raises:
         SemAlignError: If a class has too few images and `allow_short` is False.

@@ -88,13 +88,12 @@ class Column:
 
     @property
     def budget(self) -> str:
-        """The label budget in words: "10 labels a class", "up to 10 labels a class", "200 labels" or "all labels"."""
+        """The label budget in words: "10 labels a class", "200 labels" or "all labels"."""
         run = self.runs[0]
-        up_to = "up to " if self.is_short_of_labels else ""
         is_balanced = self.num_labeled != ALL_LABELS and run.labels_per_class.is_integer() and not run.added_labels
         if self.dataset in BENCHMARKS or is_balanced:
-            return f"{up_to}{run.labels_per_class:g} {'label' if run.labels_per_class == 1 else 'labels'} a class"
-        return "all labels" if self.num_labeled == ALL_LABELS else f"{up_to}{self.num_labeled} labels"
+            return f"{run.labels_per_class:g} {'label' if run.labels_per_class == 1 else 'labels'} a class"
+        return "all labels" if self.num_labeled == ALL_LABELS else f"{self.num_labeled} labels"
 
     def seed_means(self, row: str, targets: Sequence[str] = ()) -> dict[int, float]:
         """Return a row's mean accuracy across targets, for each seed.
@@ -188,6 +187,11 @@ def read_report(
         unfinished += [f"{run.label} with {point} ({run.target}, seed {run.seed})" for point in pick.missing_points]
     columns = _group_into_columns([pick.result for pick in picks], all_runs, by, planned_tasks)
     return Report(columns, rule, picks, unfinished)
+
+
+def qualify_budget(budget: str, columns: Iterable[Column]) -> str:
+    """Return a label budget for a title, with "up to" before it if any of these columns is short of labels."""
+    return f"up to {budget}" if any(column.is_short_of_labels for column in columns) else budget
 
 
 def row_names(columns: Iterable[Column]) -> list[str]:

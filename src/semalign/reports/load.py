@@ -58,7 +58,7 @@ class ReportedRun:
         classes: The class names.
         num_labeled: The label budget, or `ALL_LABELS`.
         labels_per_class: That budget for each class and source domain.
-        num_labels_used: The number of labels that it really had, which is below the budget if a class had too few.
+        num_labels_used: The number of labels that it really had, which may be below the budget.
         added_labels: How many labels joined the split after it was drawn, which leaves its classes unbalanced.
         sources: The source domains.
         targets: The target domains. There may be none.

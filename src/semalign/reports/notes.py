@@ -32,7 +32,7 @@ def accuracy_notes(columns: Sequence[Column], cells: Sequence[Summary]) -> list[
     if targets := by_column(_list_targets):
         notes.append(f"Targets: {targets}.")
     if shortfall := by_column(_describe_label_shortfall):
-        notes.append(f"Some classes have fewer labeled images than were asked for. Labels used: {shortfall}.")
+        notes.append(f"Some runs had fewer labels than were asked for: {shortfall}.")
     if any(cell.num_seeds < cell.num_planned_seeds for cell in cells):
         notes.append("(m/n): only m of n seeds have finished on every target; the others are not counted.")
     if uncounted := by_column(_list_uncounted_runs):
@@ -69,10 +69,7 @@ def selection_notes(report: Report) -> list[str]:
         )
     elif report.rule:
         counts = [pick.result.num_val_labels or 0 for pick in report.picks]
-        low, high = min(counts), max(counts)
-        labels = f"{low:,}" if low == high else f"{low:,} to {high:,}"
-        if not low:  # an older result does not record the number
-            labels = "their"
+        labels = _describe_range(counts) if min(counts) else "their"  # an older result does not record the number
         notes.append(
             "Model selection by training-domain validation: each run has its method's best mean accuracy on the "
             f"sources at the last step, measured on {labels} held-out labels."
@@ -118,9 +115,13 @@ def _describe_label_shortfall(column: Column) -> str:
     """Return how many labels the runs had, such as "18 of 300", or an empty string if they met the budget."""
     if not column.is_short_of_labels:
         return ""
-    counts = sorted({run.num_labels_used for run in column.runs})
-    used = f"{counts[0]:,}" if len(counts) == 1 else f"{counts[0]:,} to {counts[-1]:,}"
-    return f"{used} of {column.num_labeled:,}"
+    return f"{_describe_range([run.num_labels_used for run in column.runs])} of {column.num_labeled:,}"
+
+
+def _describe_range(counts: Sequence[int]) -> str:
+    """Return "18" if all the counts are 18, and otherwise their range, such as "18 to 24"."""
+    low, high = min(counts), max(counts)
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
 
 
 def _row_overrides(row: str, columns: Iterable[Column]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from semalign.config.keys import SHARED_OPTIONS
 from semalign.errors import SemAlignError
 from semalign.figures.canvas import canvas, figure_text, fonts_for_names
-from semalign.reports.columns import Column, row_names
+from semalign.reports.columns import Column, qualify_budget, row_names
 from semalign.reports.load import TARGET_ACCURACY, describe_settings
 from semalign.reports.statistics import pooled_seed_means
 from semalign.utils.files import atomic_file
@@ -65,7 +65,7 @@ def curves(columns: Sequence[Column], axis: str) -> dict[str, dict[str, Curve]]:
     """
     panels: dict[str, dict[float, list[Column]]] = defaultdict(lambda: defaultdict(list))
     for column in columns:
-        panels[_panel_title(column, axis)][_x_value(column, axis)].append(column)
+        panels[_panel_title(column, axis, columns)][_x_value(column, axis)].append(column)
     if all(len(columns_by_x) < 2 for columns_by_x in panels.values()):
         raise SemAlignError(f"These runs do not differ in {axis}. Name what the sweep varies with --over.")
     curves_by_panel = {}
@@ -119,14 +119,15 @@ def _x_value(column: Column, axis: str) -> float:
         ) from None
 
 
-def _panel_title(column: Column, axis: str) -> str:
+def _panel_title(column: Column, axis: str, all_columns: Sequence[Column]) -> str:
     """Return everything that distinguishes a column from the others, except for its position on the axis."""
     run = column.runs[0]
+    same_budget = [other for other in all_columns if other.budget == column.budget]
     parts = [column.name, run.variant, describe_settings(run, [key for key in column.split_by if key != axis])]
     if axis == "sources":
-        parts.append(f"{'up to ' if column.is_short_of_labels else ''}{run.labels_per_class:g} labels a class")
+        parts.append(qualify_budget(f"{run.labels_per_class:g} labels a class", same_budget))
     elif axis != "labels":
-        parts.append(column.budget)
+        parts.append(qualify_budget(column.budget, same_budget))
     if column.sources and axis != "sources":
         parts.append(f"from {'+'.join(column.sources)}")
     if column.measure != TARGET_ACCURACY:

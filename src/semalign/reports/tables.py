@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 from semalign.reports import paper
-from semalign.reports.columns import Column, Report, row_names
+from semalign.reports.columns import Column, Report, qualify_budget, row_names
 from semalign.reports.load import ALL_LABELS, TARGET_ACCURACY
 from semalign.reports.notes import (
     accuracy_notes,
@@ -94,7 +94,7 @@ def time_table(column: Column, baseline: str) -> Table:
         rows.append([row, f"{seconds:.1f}", overhead, paper_overhead])
     header = ["Method", "Seconds an epoch", f"Over {baseline}", "In the paper"]
     devices = "; ".join(sorted({run.device for run in column.runs}))
-    return Table(f"Time: {column.title}, {column.budget}", header, rows, [f"Measured on: {devices}."])
+    return Table(f"Time: {_title_and_budget(column)}", header, rows, [f"Measured on: {devices}."])
 
 
 def selection_table(report: Report) -> Table:
@@ -106,7 +106,7 @@ def selection_table(report: Report) -> Table:
             for (target, seed), run in sorted(column.rows[row].items()):
                 pick = picks[run.path]
                 outcome = [pick.point, str(pick.num_candidates), f"{pick.score:.1f}"]
-                rows.append([f"{column.title}, {column.budget}", row, target, str(seed), *outcome])
+                rows.append([_title_and_budget(column), row, target, str(seed), *outcome])
     score_heading = "On the target" if report.rule == "oracle" else "On the sources"
     header = ["Column", "Method", "Target", "Seed", "Picked", "Out of", score_heading]
     first = 0 if len(report.columns) > 1 else 1  # a report with one column need not name it
@@ -121,7 +121,7 @@ def selection_suffix(report: Report) -> str:
 def _budget_tables(report: Report, columns: Sequence[Column], baseline: str) -> Iterator[Table]:
     """Yield the main tables of the columns that have one measure and one label budget."""
     measure = columns[0].measure
-    subtitle = columns[0].budget + selection_suffix(report)
+    subtitle = qualify_budget(columns[0].budget, columns) + selection_suffix(report)
     # Each printed column covers one column of the report, except for the average over distinct datasets.
     groups: dict[str, Sequence[Column]] = {column_heading(column, columns): [column] for column in columns}
     if len({column.dataset for column in columns}) == len(columns) > 1:
@@ -183,9 +183,13 @@ def _target_sets(column: Column) -> list[tuple[str, list[str]]]:
     return [*single, ("Mean", column.targets)] if len(single) > 1 else single
 
 
+def _title_and_budget(column: Column) -> str:
+    return f"{column.title}, {qualify_budget(column.budget, [column])}"
+
+
 def _describe_column(column: Column) -> str:
     measure = "" if column.measure == TARGET_ACCURACY else f", {column.measure.lower()}"
-    return f"{column.title}, {column.budget}{measure}"
+    return _title_and_budget(column) + measure
 
 
 def _accuracy_cell(summary: Summary) -> str:
